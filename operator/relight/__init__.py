@@ -1,0 +1,3 @@
+"""Self-healing PyTorch training."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from relight.cli.main import main
+
+main()
