@@ -1,0 +1,20 @@
+"""Names that Relight puts on Kubernetes objects."""
+
+GROUP = "relight.dev"
+VERSION = "v1alpha1"
+KIND = "TrainingJob"
+PLURAL = "trainingjobs"
+
+JOB_LABEL = f"{GROUP}/job"
+JOB_UID_LABEL = f"{GROUP}/job-uid"
+SERIAL_LABEL = f"{GROUP}/pod"
+# Every pod that the controller makes has this label, which is all that it watches.
+MANAGED_LABEL = "app.kubernetes.io/managed-by"
+MANAGER = "relight"
+
+AVOID_ANNOTATION = f"{GROUP}/avoids"
+FRESH_START_ANNOTATION = f"{GROUP}/start-without-checkpoint"
+DRILL_ANNOTATION = f"{GROUP}/drill"  # on a job: faults may be injected; on a node: synthetic signals
+
+QUARANTINED = f"{GROUP}/quarantined"  # a node's label and taint
+RECORD_ANNOTATION = f"{GROUP}/record"

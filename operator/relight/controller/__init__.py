@@ -1,0 +1,1 @@
+"""The operator: reads the cluster, asks the policy, and acts."""

@@ -1,0 +1,171 @@
+"""The messages between a launcher and the controller: one JSON object a line.
+
+Both directions carry whole state, never changes to it, so either side may die and start again at any message.
+A launcher sends `Hello`, then a `Report` on every change of state and once a second. The leader answers with the
+current `Order`, repeats it whenever it changes, and sends an empty line every two seconds to show that it is alive.
+
+Fields are only ever added, with defaults, and readers drop those that they do not know.
+Every time in a report is `time.monotonic()` on the launcher's host, so that nodes' clocks need not agree.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+VERSION = 1
+HEARTBEAT_SECONDS = 1.0
+KEEPALIVE_SECONDS = 2.0
+MAX_MESSAGE_BYTES = 1 << 20
+MAX_MESSAGES_PER_SECOND = 50
+MAX_LOG_CHARS = 8000
+MAX_SERIES_POINTS = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hello:
+    version: int = VERSION
+    namespace: str
+    job: str
+    job_uid: str
+    pod: str
+    pod_uid: str
+    token: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What a launcher should be doing. One of a generation older than it has seen is refused.
+
+    run: end the ranks of older generations, then start this one's, once.
+    stop: end the ranks, and wait. A spare gets only this. A `run` of the same generation may follow.
+    finish: end the ranks, and exit with `exit_code`.
+    """
+
+    generation: int
+    action: Literal["run", "stop", "finish"]
+    graceful: bool = False  # a planned stop: ranks get SIGTERM and the pod's grace period to save
+    exit_code: int = 0
+    node_rank: int = 0
+    nodes: int = 1
+    master_address: str = ""
+    master_port: int = 0
+    roll_back: bool = False  # the ranks' state is bad: restore from a checkpoint, not from survivors
+    retry: int = 0  # when it goes up, ranks with the library abandon their collective and run the step again
+    evidence: int = 0  # when it goes up, gather evidence and report it once
+    reach: dict[str, str] = field(default_factory=dict)  # pod -> "address:port" of launchers to keep trying
+    marker: str = ""  # another node's pod, whose marker file to look for in the checkpoint folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """A rank that ended badly without being told to stop."""
+
+    rank: int
+    at: float  # when it raised, where that is known, else when it exited
+    exit_code: int  # negative for a signal
+    log: str = ""  # the end of its standard error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """A step that the library ran again in the same processes."""
+
+    number: int  # from 1 in each generation, the same on every rank
+    rank: int
+    at: float
+    resumed_at: float | None = None  # when the step then completed
+    error: str = ""  # empty on a rank that was only released
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """The steps of one generation, as this launcher's furthest rank saw them."""
+
+    steps: int = 0  # completed in this generation
+    step: int | None = None  # completed by the whole run, where something numbers them
+    first_step: int | None = None  # what `step` was after this generation's first step
+    total: int | None = None  # where the run will end
+    first_at: float | None = None
+    last_at: float | None = None
+    step_seconds: float | None = None  # median of the recent ones
+    longest_pause: float = 0.0  # between two steps
+    loss: float | None = None  # the last finite one
+    learning_rate: float | None = None
+    grad_norm: float | None = None
+    non_finite: bool = False  # the loss is NaN or infinite now
+    save_seconds: float = 0.0  # training paused for checkpoints, in all
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    rank: int
+    steps: int = 0
+    busy_seconds: float | None = None  # of a recent step, outside collectives
+    stopped_since: float | None = None  # by SIGSTOP or a debugger
+    quiet_until: float | None = None  # the script marked a long quiet phase
+    quiet_label: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """What this node sees in the checkpoint folder."""
+
+    newest: float | None = None  # modification time of the newest file, on the file system's clock; None if empty
+    saved_at: float | None = None  # when this launcher saw a save finish
+    step: int | None = None  # of the last one that the library committed
+    shared: bool | None = None  # whether `Order.marker` is there; None until that is clear
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankEvidence:
+    rank: int
+    state: str = ""  # as in /proc/PID/stat
+    cpu: float = 0.0  # cores in use by the rank and its children while we looked
+    io_rate: float = 0.0  # bytes a second, likewise
+    stack: str = ""  # Python stacks, the main thread first
+    dump: dict[str, Any] | None = None  # the end of the flight recorder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    number: int  # the `Order.evidence` that asked for it
+    at: float
+    ranks: list[RankEvidence] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A launcher's state. What concerns ranks concerns those of `generation`, and is cleared when that changes.
+
+    warming: importing torch. idle: ready, with no ranks. stopping: ranks of an older generation are still ending.
+    failed: a rank ended badly. succeeded: all ranks exited with 0.
+    """
+
+    sent_at: float
+    state: Literal["warming", "idle", "stopping", "running", "failed", "succeeded"]
+    generation: int = 0  # of the newest order
+    address: str = ""  # on the training network
+    port: int = 0  # held for the next rendezvous; a `run` that uses it makes the launcher hold a new one
+    peer_port: int = 0  # answers other launchers
+    terminating: bool = False  # the launcher got SIGTERM
+    library: bool = False  # the ranks use `relight.Run`
+    started_at: float | None = None
+    failures: list[Failure] = field(default_factory=list)  # earliest first
+    retries: list[Retry] = field(default_factory=list)  # the last few
+    progress: Progress = field(default_factory=Progress)
+    ranks: list[Rank] = field(default_factory=list)
+    checkpoints: Checkpoints | None = None  # None with no checkpoint folder
+    reached: dict[str, bool] = field(default_factory=dict)  # for `Order.reach`, once each try has an outcome
+    warnings: dict[str, str] = field(default_factory=dict)  # CamelCase reason -> a sentence for the user
+    evidence: Evidence | None = None  # sent once
+    series: list[tuple[float, int, float | None]] | None = None  # (time, step, loss) of all generations; now and then
+
+
+def encode(message: Hello | Order | Report) -> bytes:
+    return json.dumps(dataclasses.asdict(message), separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+def decode_order(line: bytes) -> Order:
+    known = {each.name for each in dataclasses.fields(Order)}
+    return Order(**{name: value for name, value in json.loads(line).items() if name in known})
