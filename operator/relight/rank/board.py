@@ -1,0 +1,63 @@
+"""A rank's recent steps, in memory that it shares with the launcher.
+
+Writing a step wakes nobody and cannot block, and the launcher can read it after the rank has hung or been killed.
+"""
+
+import math
+import mmap
+import os
+import struct
+from typing import NamedTuple
+
+SLOTS = 256
+
+
+class Step(NamedTuple):
+    """All that is known after one step."""
+
+    steps: int = 0
+    step: int | None = None
+    first_step: int | None = None
+    total: int | None = None
+    non_finite: int = 0
+    at: float | None = None
+    first_at: float | None = None
+    longest_pause: float = 0.0
+    loss: float | None = None
+    learning_rate: float | None = None
+    grad_norm: float | None = None
+    busy_seconds: float | None = None
+
+
+_WHOLE_FIELDS = 5
+_RECORD = struct.Struct(f"{len(Step._fields)}d")
+_SIZE = 8 + SLOTS * _RECORD.size
+
+
+class Board:
+    def __init__(self, fd: int) -> None:
+        os.ftruncate(fd, _SIZE)
+        self._memory = mmap.mmap(fd, _SIZE)
+
+    def write(self, step: Step) -> None:
+        start = 8 + step.steps % SLOTS * _RECORD.size
+        self._memory[start : start + _RECORD.size] = _RECORD.pack(*[math.nan if x is None else x for x in step])
+        # Last, so that a reader is never sent to a record that is half written.
+        self._memory[:8] = step.steps.to_bytes(8, "little")
+
+    def count(self) -> int:
+        return int.from_bytes(self._memory[:8], "little")
+
+    def read(self, steps: int) -> Step:
+        values = _RECORD.unpack_from(self._memory, 8 + steps % SLOTS * _RECORD.size)
+        return Step._make(
+            (int(x) if index < _WHOLE_FIELDS else x) if math.isfinite(x) else None for index, x in enumerate(values)
+        )
+
+    def since(self, steps: int) -> list[Step]:
+        """The steps after the first `steps`, as far as the writer is not about to overwrite them."""
+        count = self.count()
+        return [self.read(each) for each in range(max(steps, count - SLOTS // 2) + 1, count + 1)]
+
+    def close(self) -> None:
+        self._memory.close()
