@@ -58,4 +58,22 @@ class Kube:
         query: Mapping[str, str] | None = None,
         kind: str = "application/json",
     ) -> Object:
-        raise NotImplementedError
+        if method != "GET" and not self._may_write():
+            raise ApiError(0, "this replica does not hold the lease")
+        method, url, headers, _, _ = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": kind},
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._client.call_api(method, url, headers, body, _request_timeout=REQUEST_SECONDS)
+            content = await response.read()
+        except (aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
+            raise ApiError(0, f"no answer from the API server: {error!r}") from error
+        if response.status >= 400:
+            is_status = response.headers.get("Content-Type") == "application/json"
+            raise ApiError(response.status, json.loads(content).get("message", "") if is_status else response.reason)
+        answer: Object = json.loads(content)
+        return answer

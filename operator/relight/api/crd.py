@@ -1,0 +1,154 @@
+"""Generates the CustomResourceDefinition. `python -m relight.api.crd` rewrites both copies, from the checkout's root."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from relight.api import names
+from relight.api.job import MAX_NAME_CHARS, POD_FIELDS, JobSpec
+from relight.api.status import JobStatus
+
+COPIES = (Path("crds/trainingjobs.relight.dev.yaml"), Path("charts/relight/templates/crd.yaml"))
+Schema = dict[str, Any]
+
+
+def _structural(node: Schema, definitions: Schema, *, defaults: bool) -> Schema:
+    """Pydantic's JSON Schema in the subset that the API server takes: no references and no unions with null."""
+    node = dict(node)
+    if "anyOf" in node:
+        (only,) = (each for each in node.pop("anyOf") if each.get("type") != "null")
+        node = only | node
+    if "$ref" in node:
+        node = definitions[node.pop("$ref").rpartition("/")[2]] | node
+    node.pop("title", None)
+    if not defaults or node.get("default") is None:
+        node.pop("default", None)
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "exclusiveMinimum" in node:
+        node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
+    if "properties" in node:
+        fields = node["properties"].items()
+        node["properties"] = {name: _structural(each, definitions, defaults=defaults) for name, each in fields}
+    for key in ("items", "additionalProperties"):
+        if isinstance(node.get(key), dict):
+            node[key] = _structural(node[key], definitions, defaults=defaults)
+    return node
+
+
+def _open_object(description: str, required: tuple[str, ...] = (), **properties: Schema) -> Schema:
+    schema = {"type": "object", "description": description, "x-kubernetes-preserve-unknown-fields": True}
+    return schema | ({"properties": properties} if properties else {}) | ({"required": [*required]} if required else {})
+
+
+def _rule(rule: str, message: str, path: str = "") -> Schema:
+    return {"rule": rule, "message": message} | ({"fieldPath": path} if path else {})
+
+
+def _template(description: str) -> Schema:
+    """Only what Relight itself reads is spelled out. The API server checks the rest when it creates the pods."""
+    words = {"type": "array", "items": {"type": "string"}}
+    texts = {"type": "object", "additionalProperties": {"type": "string"}}
+    container = _open_object(
+        "A container, as in a Pod.",
+        ("name", "image"),
+        name={"type": "string", "maxLength": 63, "description": "The container's name."},
+        image={"type": "string", "minLength": 1, "description": "The image. The trainer's needs Python 3.10 or later."},
+        command=words | {"description": "What to run. The trainer must have one."},
+        args=words | {"description": "Arguments to the command."},
+    )
+    containers = {"type": "array", "minItems": 1, "maxItems": 32, "items": container, "description": "The containers."}
+    has_command = "has({0}.command) && size({0}.command) > 0"
+    containers["x-kubernetes-validations"] = [
+        _rule(
+            f"self.exists(c, c.name == 'trainer') ? self.exists(c, c.name == 'trainer' && {has_command.format('c')})"
+            f" : size(self) == 0 || {has_command.format('self[0]')}",
+            "the trainer container needs a command, since the launcher replaces the image's entry point",
+        )
+    ]
+    metadata = _open_object(
+        "Metadata for every pod.",
+        labels=texts | {"description": "The pods' labels."},
+        annotations=texts | {"description": "The pods' annotations."},
+    )
+    pod_spec = _open_object("A Pod's spec. Its restartPolicy is always Never.", ("containers",), containers=containers)
+    return _open_object(description, ("spec",), metadata=metadata, spec=pod_spec)
+
+
+def _spec() -> Schema:
+    whole = JobSpec.model_json_schema(by_alias=True)
+    spec = _structural(whole, whole.pop("$defs"), defaults=True)
+    spec["description"] = "The training job."
+    spec["properties"]["template"] = _template(spec["properties"]["template"]["description"])
+    spec["x-kubernetes-validations"] = [
+        _rule("!has(self.minNodes) || self.minNodes <= self.nodes", "minNodes may not exceed nodes", ".minNodes"),
+        *(
+            _rule(
+                f"oldSelf.suspend || (has(self.{name}) ? has(oldSelf.{name}) && self.{name} == oldSelf.{name}"
+                f" : !has(oldSelf.{name}))",
+                f"{name} can change only while the job is suspended",
+                f".{name}",
+            )
+            for name in POD_FIELDS
+        ),
+    ]
+    return spec
+
+
+def _status() -> Schema:
+    whole = JobStatus.model_json_schema(by_alias=True)
+    return _structural(whole, whole.pop("$defs"), defaults=False) | {"description": "What Relight has seen and done."}
+
+
+def definition() -> Schema:
+    columns = [
+        {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
+        {"name": "Step", "type": "integer", "jsonPath": ".status.step"},
+        {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts"},
+        {"name": "Availability", "type": "number", "jsonPath": ".status.availability"},
+        {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+        {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
+    ]
+    schema = {
+        "type": "object",
+        "description": "Distributed training that recovers from faults by itself.",
+        "required": ["spec"],
+        "properties": {"spec": _spec(), "status": _status()},
+        "x-kubernetes-validations": [
+            _rule(
+                f"size(self.metadata.name) <= {MAX_NAME_CHARS} && !self.metadata.name.contains('.')",
+                f"metadata.name may have at most {MAX_NAME_CHARS} characters and no dot, to fit its pods' host names",
+            )
+        ],
+    }
+    version = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": columns,
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Without the annotation, helm uninstall would delete the definition and every job with it.
+        "metadata": {"name": f"{names.PLURAL}.{names.GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": names.GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": names.KIND, "plural": names.PLURAL, "singular": "trainingjob", "shortNames": ["tj"]},
+            "versions": [version],
+        },
+    }
+
+
+def render() -> str:
+    header = "# Generated by `python -m relight.api.crd`. Edit the Python types instead.\n"
+    return header + yaml.safe_dump(definition(), sort_keys=False, width=120)
+
+
+if __name__ == "__main__":
+    for copy in COPIES:
+        copy.write_text(render())

@@ -1,0 +1,50 @@
+"""What a user writes in a TrainingJob."""
+
+from typing import Any
+
+from pydantic import Field
+
+from relight.api.base import Duration, Model
+from relight.api.watch import Stall
+
+MAX_NODES = 2000
+MAX_NAME_CHARS = 50  # leaves room, in a 63-character host name, for a pod's number and the job's tag
+
+
+class CheckpointSpec(Model):
+    path: str = Field(pattern="^/", max_length=1024)
+    """The checkpoint folder, on a volume of the template. Ranks get it as RELIGHT_CHECKPOINT_DIR."""
+    interval: Duration | None = None
+    """How often relight.Run saves, such as 10m. By default it follows from the measured cost of a save."""
+
+
+class JobSpec(Model):
+    nodes: int = Field(ge=1, le=MAX_NODES)
+    """The number of trainer pods. They go to different nodes where there are enough."""
+    procs_per_node: int | None = Field(default=None, ge=1, le=64)
+    """Ranks in each pod. By default the command's own --nproc-per-node, else 1."""
+    min_nodes: int | None = Field(default=None, ge=1)
+    """The job may shrink to this many pods while there is nowhere to put the rest. By default it waits."""
+    spares: int = Field(default=0, ge=0, le=200)
+    """Standby pods, kept scheduled with torch imported, that take over from a lost node."""
+    max_restarts: int = Field(default=3, ge=0)
+    """Restarts for application faults in a row with no new progress. Hardware faults and evictions are free."""
+    suspend: bool = False
+    """While true, the job has no pods. Its ranks get SIGTERM and the pods' grace period to save."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0)
+    """Delete the job this long after it succeeds or fails. By default it stays."""
+    checkpoint: CheckpointSpec | None = None
+    """Where the job keeps its checkpoints."""
+    stall: Stall | None = None
+    """When a job that makes no steps is restarted."""
+    template: dict[str, Any]
+    """A whole pod template. The trainer is the container named trainer, else the first."""
+
+
+# These shape the pods, so they can change only while the job is suspended.
+POD_FIELDS = ("nodes", "procsPerNode", "checkpoint", "template")
+
+
+def trainer_of(pod_spec: dict[str, Any]) -> dict[str, Any]:
+    containers: list[dict[str, Any]] = pod_spec["containers"]
+    return next((each for each in containers if each["name"] == "trainer"), containers[0])

@@ -1,0 +1,246 @@
+"""A TrainingJob's status: all that the controller needs in order to carry on after its own death."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from relight.api.base import Model, Time
+
+Phase = Literal["Pending", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+Tier = Literal["Step", "Process", "Node", "Job"]
+State = Literal["productive", "redone", "checkpointing", "undetected", "recovering", "waiting", "suspended"]
+
+MAX_INCIDENTS = 20
+# Stored counts depend on these, so they never change.
+RECOVERY_BUCKETS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0)
+
+
+class Condition(Model):
+    type: str
+    """What the condition is about."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: Time
+    """When the status last changed."""
+
+
+class Stages(Model):
+    detect: float
+    """Seconds from the fault until the controller knew of it."""
+    decide: float
+    """Seconds that it then waited for the root cause to show."""
+    restart: float
+    """Seconds until the new ranks had started, any wait for pods included."""
+    restore: float
+    """Seconds until they had completed a step."""
+
+
+class Incident(Model):
+    number: int
+    """Counts the job's incidents from 1."""
+    cause: str
+    """The root cause, such as xid-79."""
+    blame: Literal["node", "application", "infrastructure"]
+    """Who is at fault. Only the application spends maxRestarts."""
+    tier: Tier
+    """How much was restarted."""
+    node: str | None = None
+    """The culprit's node."""
+    rank: int | None = None
+    """The culprit's rank."""
+    message: str = ""
+    """What happened, and what Relight did."""
+    evidence: str | None = None
+    """The ConfigMap that holds the logs and stacks."""
+    drill: bool | None = None
+    """The signal was synthetic."""
+    started_at: Time
+    """When the fault happened, or else the last progress before it."""
+    detected_at: Time
+    """When the controller first knew of it."""
+    decided_at: Time
+    """When the controller acted."""
+    step: int | None = None
+    """The last completed step before it."""
+    recovery_seconds: float | None = None
+    """From startedAt to the first completed step after it. Absent until then."""
+    stages: Stages | None = None
+    """The parts of recoverySeconds."""
+    steps_lost: int | None = None
+    """Steps that had to be run again. Absent where nothing numbers the steps."""
+    certainty: int | None = None
+    """Present for a few seconds, while a more certain signal may still replace the cause."""
+
+
+class Recoveries(Model):
+    tier: Tier
+    """The tier of these recoveries."""
+    cause: str
+    """Their cause."""
+    seconds: float = 0
+    """Their total duration."""
+    buckets: list[int] = Field(default_factory=lambda: [0] * (len(RECOVERY_BUCKETS) + 1))
+    """How many fell into each bucket of relight_recovery_duration_seconds."""
+
+
+class Totals(Model):
+    incidents: int = 0
+    """All incidents, also those that have left the list."""
+    faults: dict[str, int] = Field(default_factory=dict)
+    """Incidents by cause."""
+    steps_lost: int = 0
+    """Steps that had to be run again."""
+    recoveries: list[Recoveries] = Field(default_factory=list)
+    """Recovery times by tier and cause."""
+
+
+class Ledger(Model):
+    since: Time
+    """The job's first step."""
+    until: Time
+    """How far time is accounted. While the job runs this is its last step, as a pause may yet prove to be a fault."""
+    seconds: dict[str, float] = Field(default_factory=dict)
+    """Seconds by state. They add up to the time from since to until."""
+    redo_until: int | None = None
+    """The furthest step before the last restart. Steps up to it count as redone."""
+    save_seconds: float = 0
+    """This generation's checkpoint pauses that are accounted."""
+
+
+class Budget(Model):
+    used: int = 0
+    """Application faults in a row with no new progress."""
+    unexplained: int = 0
+    """Free restarts in a row, with no new progress, for faults that have no culprit."""
+    exhausted: str | None = None
+    """Why the job will fail, unless a late signal explains its last fault."""
+    step: int | None = None
+    """The furthest step of any start."""
+    steps: int = 0
+    """The most steps of any start."""
+    seconds: float = 0
+    """The longest start."""
+    checkpoint: float | None = None
+    """The modification time of the newest checkpoint file seen."""
+
+
+class Avoided(Model):
+    node: str
+    """A node that new pods keep off, though it is not cordoned."""
+    since: Time
+    """When it was found bad."""
+    lost: bool = False
+    """It stopped answering, so it is no use even as a last resort."""
+
+
+class Gang(Model):
+    generation: int = 1
+    """Goes up whenever the ranks are stopped. What an older generation says or commits is refused."""
+    started_at: Time | None = None
+    """When this generation was told to start. Absent while it waits."""
+    stepping: bool = False
+    """This generation has completed a step."""
+    pods: list[int] = Field(default_factory=list)
+    """The numbers of the pods that should exist, spares included."""
+    next_pod: int = 1
+    """The number of the next pod. Numbers are never used twice."""
+    ranks: list[int] = Field(default_factory=list)
+    """The pod at each node rank, as of the last start."""
+    peers: list[str] = Field(default_factory=list)
+    """Where each node rank's launcher answers its peers."""
+    master: str = ""
+    """The rendezvous address."""
+    port: int = 0
+    """The rendezvous port."""
+    planned: Literal["move", "resume"] | None = None
+    """Why the ranks were stopped, if it was with time to save."""
+    roll_back: bool = False
+    """The ranks restore from a checkpoint and not from each other."""
+    library: bool = False
+    """The script uses relight.Run."""
+    retries_ordered: int = 0
+    """Step retries that the controller asked of this generation."""
+    retried_for: Time | None = None
+    """The link flap behind the last of them."""
+    retries_seen: int = 0
+    """This generation's step retries that are recorded as incidents."""
+    not_before: Time | None = None
+    """No start before this time, as a back-off or to let another job go first."""
+    unplaced: int = 0
+    """Pods that the gang needs and the scheduler cannot place."""
+    unplaced_since: Time | None = None
+    """Since when."""
+    avoid: list[Avoided] = Field(default_factory=list)
+    """Nodes to keep off."""
+    fabric: str | None = None
+    """The value of the topology label that all pods' nodes share."""
+    image: str = ""
+    """The launcher's image, which stays the same until all pods are replaced."""
+    revision: str = ""
+    """A digest of the spec fields that the pods were made from."""
+
+
+class Holder(Model):
+    rank: int
+    """A node rank that has checkpoint files of its own."""
+    node: str
+    """The node that they are on."""
+
+
+class CheckpointStatus(Model):
+    storage: Literal["Shared", "NodeLocal", "Unknown"] = "Unknown"
+    """Whether different nodes see the same folder at checkpoint.path."""
+    saved_at: Time | None = None
+    """When the newest checkpoint was seen to be written."""
+    step: int | None = None
+    """Its step, with relight.Run."""
+    holders: list[Holder] = Field(default_factory=list)
+    """Unless the folder is shared, the ranks that depend on files on their own node."""
+
+
+class JobStatus(Model):
+    version: int = 1
+    """The format of this status."""
+    observed_generation: int | None = None
+    """The metadata.generation that it answers."""
+    phase: Phase = "Pending"
+    """Pending, Running, Recovering, Suspended, Succeeded or Failed."""
+    message: str = ""
+    """What the job is doing or waiting for. For a failed job, the end of its traceback."""
+    conditions: list[Condition] = Field(default_factory=list)
+    """For kubectl wait: Running, Succeeded, Failed, Suspended, Scheduled and others."""
+    step: int | None = None
+    """The last completed step, refreshed every 30 s. Where nothing numbers steps, those since the last start."""
+    total_steps: int | None = None
+    """The step at which the run will end, where it is known."""
+    step_seconds: float | None = None
+    """The median duration of recent steps."""
+    loss: float | None = None
+    """The last finite loss."""
+    restarts: int = 0
+    """How often the ranks were restarted after a fault."""
+    availability: float | None = None
+    """1 - fault downtime / time since the first step, with suspension left out."""
+    goodput: float | None = None
+    """Time in steps that were kept / the same time."""
+    finished_at: Time | None = None
+    """When the job succeeded or failed."""
+    checkpoint: CheckpointStatus | None = None
+    """What is known of checkpoint.path."""
+    incidents: list[Incident] = Field(default_factory=list)
+    """The latest 20 incidents, oldest first."""
+    totals: Totals = Field(default_factory=Totals)
+    """Counts over the job's whole life."""
+    ledger: Ledger | None = None
+    """Where the time since the first step went."""
+    budget: Budget = Field(default_factory=Budget)
+    """How maxRestarts is being spent, and the marks that new progress must pass."""
+    gang: Gang = Field(default_factory=Gang)
+    """The controller's record of the pods and ranks."""
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((each for each in self.conditions if each.type == kind), None)
