@@ -1,0 +1,92 @@
+"""Joins the ranks' records into process groups."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from relight.diagnosis.record import DEFAULT_GROUP, Op, Record
+
+
+@dataclass
+class Group:
+    members: tuple[int, ...] = ()
+    # Gloo does not list a subgroup's ranks, so its members are those seen in it.
+    inferred: bool = False
+    # By number, then by rank.
+    collectives: dict[int, dict[int, Op]] = field(default_factory=lambda: defaultdict(dict))
+    # By rank: the number of the last collective that it entered.
+    entered: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    records: Mapping[int, Record]
+    groups: Mapping[str, Group]
+    missing: frozenset[int]
+    # By waiting rank: its unfinished operations, oldest first. The oldest holds up the rest.
+    pending: Mapping[int, list[Op]]
+
+    def blocked_in(self, rank: int) -> list[Op]:
+        """One collective, or one batch of sends and receives."""
+        ops = self.pending.get(rank, [])
+        return [op for op in ops if (op.group, op.seq, op.p2p) == (ops[0].group, ops[0].seq, ops[0].p2p)]
+
+    def peer(self, op: Op) -> int | None:
+        group = self.groups[op.group]
+        if op.peer is None or group.inferred or op.peer >= len(group.members):
+            return None
+        return group.members[op.peer]
+
+    def other_end(self, rank: int, op: Op) -> Op | None:
+        """The receive that the peer is blocked in for this send, or the reverse."""
+        peer = self.peer(op)
+        for other in () if peer is None else self.blocked_in(peer):
+            if other.p2p and other.group == op.group and other.name != op.name and self.peer(other) == rank:
+                return other
+        return None
+
+
+def assemble(found: Mapping[int, Record | None], world_size: int | None) -> Job:
+    """None stands for a dump that could not be read, which still shows that its rank exists."""
+    records = {rank: record for rank, record in found.items() if record}
+    listed = {name: ranks for record in records.values() for name, ranks in record.members.items() if ranks}
+    if world_size is None:
+        world_size = 1 + max([*found, *map(max, listed.values())], default=-1)
+    records = {rank: records[rank] for rank in sorted(records) if rank < world_size}
+
+    views: dict[str, dict[int, list[Op]]] = defaultdict(lambda: defaultdict(list))
+    for rank, record in records.items():
+        for op in record.ops:
+            views[op.group][rank].append(op)
+
+    groups = {}
+    for name, view in views.items():
+        group = groups[name] = Group()
+        if name in listed and max(listed[name]) < world_size:
+            group.members = listed[name]
+        elif any(records[rank].descs[name] == DEFAULT_GROUP for rank in view):
+            group.members = tuple(range(world_size))
+        else:
+            group.members, group.inferred = tuple(view), True
+        outdated = _outdated(view)
+        for rank, ops in view.items():
+            for op in ops:
+                if not op.p2p and rank not in outdated:
+                    group.collectives[op.seq][rank] = op
+                    group.entered[rank] = op.seq
+
+    pending = {rank: ops for rank, record in records.items() if (ops := [op for op in record.ops if not op.finished])}
+    return Job(records, groups, frozenset(range(world_size)).difference(records), pending)
+
+
+def _outdated(view: Mapping[int, list[Op]]) -> set[int]:
+    """Ranks whose entries are from an earlier group of this name: they have yet to use the new one."""
+    collectives = {rank: found for rank, ops in view.items() if (found := [op for op in ops if not op.p2p])}
+    young = max((ops for ops in collectives.values() if ops[0].seq == 1), key=lambda ops: ops[0].created, default=None)
+    if young is None:
+        return set()
+    return {
+        rank
+        for rank, ops in collectives.items()
+        if all(op.finished for op in ops) and ops[-1].seq > young[-1].seq and ops[-1].created < young[0].created
+    }
