@@ -1,0 +1,106 @@
+"""Matches one line against the table."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from relight.faults import node_modes, trainer_modes, xids
+from relight.faults.finding import Finding
+from relight.faults.lines import KEYWORDS
+
+_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}"
+_XID = re.compile(rf"nvrm: +xid +\((?:pci:)?({_ADDRESS})[^)]{{0,40}}\): +(\d{{1,6}})\b(.*)")
+_OFF_THE_BUS = re.compile(r"nvrm: .{0,300}fallen off the bus", re.S)
+_PROCESS_NAME = re.compile(r"name=[^,]{0,16},")
+_FATAL = re.compile(r"(?<!non-)(?<!non )\bfatal\b")
+_NEW_ACTION = re.compile(r" to 0x([0-9a-f]+)")
+_ACTIONS = {0: "", 1: "-reset", 2: "-reboot", 3: "-drain", 4: "-drain"}
+_PCI = re.compile(rf"(?<![\w:]){_ADDRESS}\.[0-7](?!\d)", re.I)
+_INTERFACE = re.compile(
+    r"(?:\.[0-7]:? |watchdog: )([a-z][\w.-]{0,30})(?:: (?:port: |(?:nic )?link |tx timeout)| \()"
+    r"|\b((?:en|eth|ib|roce|bond)\w{0,30}):? (?:port:? \d+ |nic )?link ",
+    re.I,
+)
+_KMSG_PRIORITY = re.compile(r"(\d{1,4}),\d+,\d+,[^;]{0,80};")
+_SYSLOG_TAG = re.compile(r"[^\[\]]{0,24}\d\d:\d\d:\d\d\S* (?:\S+ )?([\w.@/-]+)\[\d+\]: ")
+
+
+class _Index:
+    """Tries only the patterns whose keyword the line has."""
+
+    def __init__(self, rows: Iterable[Finding]) -> None:
+        self._by_keyword: dict[str, list[tuple[int, re.Pattern[str], str]]] = {}
+        for position, row in enumerate(rows):
+            for pattern in row.patterns:
+                self._by_keyword.setdefault(_keyword(pattern), []).append((position, re.compile(pattern), row.mode))
+
+    def match(self, lower: str) -> str | None:
+        matches = [
+            (position, mode)
+            for keyword, patterns in self._by_keyword.items()
+            if keyword in lower
+            for position, pattern, mode in patterns
+            if pattern.search(lower)
+        ]
+        return min(matches)[1] if matches else None
+
+
+def _keyword(pattern: str) -> str:
+    certain, groups = pattern, 1
+    while groups:
+        certain, groups = re.subn(r"\(\?(?:\\.|[^()\\])*\)", "~", certain)
+    for keyword in KEYWORDS:
+        if keyword in certain:
+            return keyword
+    raise ValueError(f"the pattern {pattern!r} holds no keyword outside its groups")
+
+
+@cache
+def _node_index() -> _Index:
+    return _Index(node_modes.ROWS)
+
+
+@cache
+def _trainer_index() -> _Index:
+    return _Index(trainer_modes.ROWS)
+
+
+def trainer_mode(text: str) -> str | None:
+    return _trainer_index().match(text.lower())
+
+
+def kernel_mode(text: str) -> tuple[str, str] | None:
+    """The row and the device of a kernel message, with or without the prefix that a log tool gave it."""
+    lower = text.lower()
+    if xid := _XID.search(lower):
+        code = int(xid[2])
+        return f"xid-{code}{_variant(code, xid[3])}", xid[1][-10:]
+    if _OFF_THE_BUS.search(lower):
+        return "xid-79", _address(lower)[-12:-2]
+    mode = _node_index().match(lower)
+    if mode is None:
+        return None
+    if mode.startswith(("link-", "nic-")) and (interface := _INTERFACE.search(text)):
+        return mode, interface[1] or interface[2]
+    return mode, _address(lower)
+
+
+def from_userspace(text: str) -> bool:
+    """Any program can quote a kernel message, but cannot write it with facility 0 or the kernel's tag."""
+    if record := _KMSG_PRIORITY.match(text):
+        return int(record[1]) > 7
+    tag = _SYSLOG_TAG.match(text)
+    return tag is not None and tag[1] != "kernel"
+
+
+def _variant(code: int, detail: str) -> str:
+    if code in xids.NVLINK5:
+        return "-fatal" if _FATAL.search(_PROCESS_NAME.sub("", detail)) else ""
+    if code == 154 and (actions := _NEW_ACTION.findall(detail)):
+        return _ACTIONS.get(int(actions[-1], 16), "-reset")
+    return ""
+
+
+def _address(lower: str) -> str:
+    found = _PCI.search(lower)
+    return found[0] if found else ""

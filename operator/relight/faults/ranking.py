@@ -1,0 +1,78 @@
+"""Orders what a log holds so that the root cause comes first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from relight.faults.finding import Finding
+from relight.faults.reader import Event
+
+# Printed after another Xid, as its effect or its detail.
+_FOLLOWING_XIDS = (43, 45, 154, 171, 172)
+_VAGUE = ("cuda-error", "nccl-system", "nccl-error", "dataloader-died")
+_SUDDEN = ("killed", "crashed")
+_AFTERMATH = ("terminated", "exited")
+
+
+def root_cause_first(events: Sequence[Event], row: Callable[[str], Finding]) -> list[Finding]:
+    ranked = []
+    for index, event in enumerate(events):
+        finding = event.finding
+        survived = event.survived or _outlived(event, events[index + 1 : index + 100])
+        if survived and finding.kind == "python":
+            finding = replace(row("exception-survived"), line=finding.line)
+        ranked.append((_depth(finding, kernel=event.kernel, survived=survived), index, finding))
+    ordered = [finding for *_, finding in sorted(ranked, key=lambda each: each[:2])]
+
+    # torchrun's summary, and the SIGTERM that it sends to the other ranks, say nothing new.
+    explained = any(
+        not event.kernel and event.finding.mode not in _AFTERMATH and not event.survived for event in events
+    )
+    named = {finding.mode for finding in ordered if finding.device}
+    distinct: dict[tuple[str, str], Finding] = {}
+    for finding in ordered:
+        if not (explained and finding.mode in _AFTERMATH) and (finding.device or finding.mode not in named):
+            distinct.setdefault((finding.mode, finding.device), finding)
+    return list(distinct.values())
+
+
+def _outlived(event: Event, later: Sequence[Event]) -> bool:
+    """A process dies once, so a plain exception was caught if its process went on to raise another."""
+    if event.finding.kind != "python" or event.certain:
+        return False
+    return any(
+        other.raised
+        and other.finding.kind != "exit"
+        # Without a prefix, the victim may be another rank that writes to the same log.
+        and (
+            other.source == event.source
+            and not other.finding.victim
+            and other.finding.kind != "rendezvous"
+            or other.source.startswith(f"{event.source} [rank".lstrip())
+        )
+        for other in later
+    )
+
+
+def _depth(finding: Finding, *, kernel: bool, survived: bool) -> int:
+    """Lower is nearer to the root: hardware, the job's own faults, the network, then those who only noticed."""
+    follows = finding.code in _FOLLOWING_XIDS
+    tests = (
+        kernel and finding.blame == "node" and not follows,
+        kernel and finding.blame == "node",
+        not kernel and finding.blame == "node",
+        kernel and finding.tier == "Process" and not follows,
+        kernel and finding.tier == "Process",
+        not kernel and not survived and finding.blame == "application",
+        not kernel and not survived and finding.kind == "storage",
+        not survived and finding.mode in (*_SUDDEN, "cuda-error", "dataloader-died"),
+        kernel and finding.tier is not None,
+        not kernel and not survived and not finding.victim and finding.mode not in (*_VAGUE, *_AFTERMATH),
+        not survived and finding.victim,
+        not survived and finding.mode in _VAGUE,
+        not survived and finding.mode == "terminated",
+        not survived and finding.mode == "exited",
+        finding.tier is not None,
+        finding.kind != "link-up",
+        True,
+    )
+    return tests.index(True)

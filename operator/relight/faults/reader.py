@@ -1,0 +1,202 @@
+"""Follows a log's tracebacks, which span lines and interleave between ranks, and collects what happened."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from relight.faults import lines, trainer_modes
+from relight.faults.finding import Finding
+from relight.faults.matching import from_userspace, kernel_mode, trainer_mode
+
+COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_TIME = re.compile(r"(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?")
+# What kubectl, the container runtime, compose, srun, Ray, syslog and torch put before a line, less its time.
+_PREFIX = re.compile(
+    r"(?:[ \ufeff\ufffd]*(?:\[[^\]]{0,200}\]:?|std(?:out|err) [FP] |[\w.-]{1,80} +\| |\d{1,5}: |\(\w+ pid=[^)]{0,60}\)"
+    r"|(?:\w{3} +\d+ +)?\S{1,64} [\w.-]{1,32}\[\d+\]: ))*[ \ufeff\ufffd]*"
+)
+_RANK = re.compile(r" ?\[rank\d+\]:")
+_FRAME = re.compile(r'File "[^"]*", line \d+(?:,|$)')
+_RAISED = re.compile(r"(?:[\w<>]+\.)*(?:_?[A-Z]+[a-z]\w*|(?<=\.)(?:\w*error|timeout))(?::|$)")
+_RAISED_ALONE = re.compile(r"(?:\w+\.)*(?:_?[A-Z]\w*(?:Error|Exception)|Exception):|what\(\): ")
+_CHAINED = re.compile(r"During handling of the above|The above exception was the direct cause|Original Traceback")
+_IGNORED = re.compile(r"Exception ignored |--- Logging error ---")
+_REMARK = re.compile(r"\b(?:WARNING|(?<!NCCL )WARN|INFO|DEBUG)\b|Warning:|(?i:^warning\b|\[warning\]|warnings\.warn\()")
+_NATIVE_WARNING = re.compile(r"\[W[\d ]")
+_PROGRESS = re.compile(r"\b(?:step|iter|iteration|epoch|loss)\b\W{0,4}\d|\d(?:it/s|s/it)", re.I)
+_POSITION = {row.mode: position for position, row in enumerate(trainer_modes.ROWS)}
+
+_LOOK_AHEAD = 100  # lines that are all read after a frame or a trainer's fault
+_MESSAGE_LINES = 12
+_STEPS_TO_SURVIVE = 3
+_MAX_EVENTS = 2000
+_MAX_SOURCES = 64
+
+
+@dataclass(eq=False)
+class Event:
+    finding: Finding
+    kernel: bool = False
+    source: str = ""  # the prefix of its lines
+    raised: bool = False  # an exception, not only a line that tells of a fault
+    certain: bool = False  # known to have ended its process
+    steps_after: int = 0
+
+    @property
+    def survived(self) -> bool:
+        return not self.certain and self.steps_after >= _STEPS_TO_SURVIVE
+
+
+@dataclass
+class _Traceback:
+    indent: int  # of its frames
+    ignored: bool
+    lines_left: int = _LOOK_AHEAD
+
+
+class Reader:
+    def __init__(self, row: Callable[[str], Finding], *, kernel: bool) -> None:
+        self._row = row
+        self._kernel = kernel
+        self.events: list[Event] = []
+        self._kernel_seen: set[tuple[str, str]] = set()
+        self._tracebacks: dict[str, _Traceback] = {}
+        self._last: dict[str, Event] = {}  # each source's latest exception
+        self._chains: dict[str, bool] = {}  # sources whose next exception follows from it; True for `raise from`
+        self._recent: list[Event] = []  # those that may yet prove to be survived
+        self._message: Event | None = None  # the exception whose text may go on in the next lines
+        self._message_lines = 0
+        self._ahead = 0
+        self._ignore_next = False
+
+    def feed(self, block: bytes) -> None:
+        position = 0
+        for start in (*lines.candidates(block), len(block)):
+            while self._ahead and position < start:
+                position = self._take(block, position)
+            if position - lines.MAX_LINE // 4 <= start < len(block) and (
+                start >= position or block[position - 1] != 10
+            ):
+                if start > position:
+                    self._message, self._recent = None, []
+                position = self._take(block, start)
+
+    def _take(self, block: bytes, start: int) -> int:
+        end = block.find(b"\n", start, start + lines.MAX_LINE) + 1 or start + lines.MAX_LINE
+        text = COLOURS.sub("", block[start:end].decode(errors="replace")).rstrip()
+        if text:
+            self._ahead = max(0, self._ahead - 1)
+            if not (self._kernel and self._kernel_line(text)):
+                self._trainer_line(text)
+        return min(end, len(block))
+
+    def _kernel_line(self, text: str) -> bool:
+        found = kernel_mode(text)
+        if found and found not in self._kernel_seen and not from_userspace(text):
+            finding = replace(self._row(found[0]), line=_evidence(text), device=found[1])
+            if len(self._kernel_seen) < _MAX_EVENTS // 2 or finding.blame == "node":
+                self._kernel_seen.add(found)
+                self._add(Event(finding, kernel=True))
+        return found is not None
+
+    def _trainer_line(self, text: str) -> None:
+        timeless = _TIME.sub("", text)
+        if frame := _FRAME.search(timeless):
+            self._frame(timeless[: frame.start()])
+            return
+        self._message_lines -= 1
+        if self._tracebacks and self._within_traceback(text, timeless):
+            return
+        cut = _PREFIX.match(timeless).end()  # type: ignore[union-attr]
+        source, body = timeless[:cut].strip(), timeless[cut:]
+        if _RAISED_ALONE.match(body):
+            self._exception(text, source, body)
+        elif chained := _CHAINED.search(timeless):
+            source = timeless[: chained.start()].strip()
+            if source in self._last:
+                self._chains[source] = "direct" in chained[0]
+        elif _IGNORED.search(body):
+            self._ignore_next = True
+        elif mode := trainer_mode(body):
+            self._mention(text, source, mode)
+        elif self._recent and _PROGRESS.search(body):
+            for event in self._recent:
+                event.steps_after += _pod(event.source) == _pod(source)
+
+    def _frame(self, prefix: str) -> None:
+        source = prefix.strip()
+        earlier = self._tracebacks.pop(source, None)
+        self._tracebacks[source] = _Traceback(len(prefix), earlier.ignored if earlier else self._ignore_next)
+        _bound(self._tracebacks)
+        self._ignore_next, self._message, self._ahead = False, None, _LOOK_AHEAD
+
+    def _within_traceback(self, text: str, timeless: str) -> bool:
+        """Takes a frame's source code, which may quote any error, and the line that ends a traceback."""
+        stripped = timeless.lstrip()
+        sources = [source for source in self._tracebacks if stripped.startswith(source)]
+        if not sources:
+            return False
+        source = max(sources, key=len)
+        traceback = self._tracebacks[source]
+        body = stripped[len(source) :].lstrip()
+        traceback.lines_left -= 1
+        if len(timeless) - len(body) > traceback.indent and traceback.lines_left > 0:
+            return True
+        raised = _RAISED.match(body) is not None
+        if raised or traceback.lines_left <= 0:
+            del self._tracebacks[source]
+        if raised and not traceback.ignored:
+            self._exception(text, source, body)
+        return raised
+
+    def _exception(self, text: str, source: str, body: str) -> None:
+        finding = replace(self._row(trainer_mode(body) or "exception"), line=_evidence(text))
+        direct = self._chains.pop(source, None)
+        event = self._last.pop(source, None)
+        if direct is None or event is None:
+            # torch puts the rank before a traceback only when nothing caught the exception.
+            event = Event(finding, source=source, raised=True, certain=_RANK.search(source) is not None)
+            self._add(event)
+        elif event.finding.kind == "python" and not (direct and finding.mode == "exception"):
+            # Scripts catch plain exceptions as a matter of course. Any other fault stays the cause of what follows.
+            event.finding = finding
+        self._last[source] = event
+        _bound(self._last)
+        self._message, self._message_lines = event, _MESSAGE_LINES
+
+    def _mention(self, text: str, source: str, mode: str) -> None:
+        finding = replace(self._row(mode), line=_evidence(text))
+        if finding.kind == "exit":
+            for event in self._recent:
+                event.certain = event.certain or not event.survived
+        elif finding.kind == "python" or _REMARK.search(text) or (_NATIVE_WARNING.search(text) and not finding.victim):
+            return
+        elif self._message and self._message_lines > 0 and self._message.source == source:
+            if _POSITION[mode] < _POSITION[self._message.finding.mode]:
+                self._message.finding = finding
+            return
+        self._add(Event(finding, source=source))
+
+    def _add(self, event: Event) -> None:
+        if len(self.events) >= _MAX_EVENTS:
+            # The first and the last of each mode are all that the order of findings depends on.
+            ends = {(each.finding.mode, each.survived): each for each in reversed(self.events)}
+            keep = {*ends.values(), *self.events[-100:]}
+            self.events = [each for each in self.events if each in keep]
+        self.events.append(event)
+        if not event.kernel:
+            self._recent = [*(each for each in self._recent[-16:] if not each.survived), event]
+            self._ahead = _LOOK_AHEAD
+
+
+def _pod(source: str) -> str:
+    return _RANK.sub("", source).strip()
+
+
+def _bound(by_source: "dict[str, _Traceback] | dict[str, Event]") -> None:
+    if len(by_source) > _MAX_SOURCES:
+        del by_source[next(iter(by_source))]
+
+
+def _evidence(text: str) -> str:
+    return text.strip(" \ufeff\ufffd")[:500]
