@@ -1,0 +1,1 @@
+"""Projects a job's availability and goodput from node faults."""
