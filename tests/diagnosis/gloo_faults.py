@@ -47,7 +47,7 @@ def run(fault, rank, folder):
     while not all(entry["retired"] for entry in json.loads(_dump_fr_trace_json())["entries"]):
         time.sleep(0.005)
     last_call()
-    dump = _dump_fr_trace(includeStackTraces=False) if rank == 1 else _dump_fr_trace_json()
+    dump = _dump_fr_trace() if (fault, rank) == (mismatch, 1) else _dump_fr_trace_json()
     (folder / f"rank_{rank}").write_bytes(dump)
     # Leaving early would fail the others' collectives.
     while len(list(folder.glob("rank_*"))) < SIZE:

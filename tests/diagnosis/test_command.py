@@ -58,6 +58,7 @@ def test_real_gloo_ranks(tmp_path):
         "mismatch": ("op-mismatch", [1]),
         "subgroup": ("never-joined", [2]),
     }
+    assert re.search(r"Called at .*gloo_faults.py:\d+ in <lambda>", run(tmp_path / "mismatch").stdout)
 
 
 @pytest.mark.skipif(not DATA, reason="RELIGHT_TEST_DATA is not set")

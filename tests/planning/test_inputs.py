@@ -38,6 +38,8 @@ def read(tmp_path):
         "Node outages, March\n\n" + CLEAN.replace(",", ";") + ";;\n\n",
         CLEAN.replace(",", "\t").upper(),
         CLEAN.replace(",", " , "),
+        f"```csv\n{CLEAN}```\n",
+        "node,start,end\nn1,0,1.5\nn2,12.25,14\nTotal,12.25,15.5\n",
         "End Time,Ticket,Host Name,startedAt\n15.03.2025,7,b,13.03.2025 06:00\n02.03.2025 12:00,8,a,01.03.2025\n",
         "node,start,end\nn1,3/1/25 12:00 AM,3/2/25 12:00 PM\nn2,3/13/25 6:00 AM,3/15/25\n",
         "node,start,end\nn1,01/03/2025,02/03/2025 12:00\nn2,13/03/2025 06:00,15/03/2025\n",

@@ -86,7 +86,7 @@ def from_csv(text: str, *, unit: float | None = None, day_first: bool | None = N
         unit = unit or next((each for each in (1, 1e-3, 1e-6, 1e-9) if 5e8 < min(values) * each < 5e9), None)
         if unit is None:
             unit, notes = DAY, ("The trace's times were read as days; give --time-unit if they are not.",)
-        values = [value * unit for value in values]
+        values = [round(value * unit, 3) for value in values]
     else:
         values = times.read_dates(cells, day_first=day_first)
 

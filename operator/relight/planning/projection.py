@@ -103,15 +103,18 @@ class Projection:
     def spares_for(self, target: float) -> SparesAdvice:
         ample = self.ample_spares()
 
-        def fewest(seeds: Iterable[int]) -> int:
+        shrinks = self.scenario.min_nodes < self.scenario.nodes
+
+        def fewest(seeds: Iterable[int], low: int, high: int) -> int:
             def enough(spares: int) -> bool:
                 return fmean(self._run(seed, spares).availability for seed in seeds) >= target
 
             # With shrinking, none may be enough although a few are not quite: each return of a node is a restart.
-            return 0 if enough(0) else bisect_left(range(ample + 1), True, key=enough)
+            return 0 if shrinks and enough(0) else bisect_left(range(ample + 1), True, low, high, key=enough)
 
-        each = [fewest([seed]) for seed in self._seeds()]
-        needed, low, high = (n if n <= ample else None for n in (fewest(self._seeds()), min(each), max(each)))
+        each = [fewest([seed], 0, ample + 1) for seed in self._seeds()]
+        found = fewest(self._seeds(), min(each), ample + 1 if shrinks else max(each)), min(each), max(each)
+        needed, low, high = (count if count <= ample else None for count in found)
         return SparesAdvice(needed, low, high, fmean(run.availability for run in self._all_runs(ample)))
 
     def goodput_by_interval(self, spares: int, pause: float) -> dict[float, Spread]:

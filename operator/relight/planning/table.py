@@ -10,6 +10,8 @@ from relight.planning.units import PlanError
 
 MAX_ROWS = 200_000
 _HEADER_WITHIN = 50
+# A comment, a Markdown fence or a spreadsheet's summary row.
+_ASIDE = re.compile(r"#|```|((grand |sub)?totals?|sum|average|mean):?$", re.IGNORECASE)
 
 # The line number, and the cells by column.
 Row = tuple[int, dict[str, str]]
@@ -55,7 +57,7 @@ def _rows(
             raise PlanError(f"{rivals} could each be the {column} column: name only the right one {column!r}")
     rows = []
     for line, row in body:
-        if row == header or not "".join(row).strip() or row[0].startswith("#"):
+        if row == header or not "".join(row).strip() or _ASIDE.match(row[0].strip()):
             continue
         if "".join(row[len(header) :]).strip():
             raise PlanError(
