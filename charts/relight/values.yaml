@@ -1,0 +1,45 @@
+# values.schema.json describes every value; docs/chart-values.md is made from both files.
+
+image:
+  repository: localhost/relight
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+podAnnotations: {}
+
+operator:
+  replicas: 2
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+
+agent:
+  kmsgPath: /dev/kmsg
+  sysfsPath: /sys
+  runtimeClassName: ""
+  privileged: true
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 256Mi}
+  nodeSelector: {}
+  priorityClassName: ""
+
+faults:
+  overrides: {}
+
+fabric:
+  trainingLinks: []
+  topologyKey: relight.dev/fabric
+
+quarantine:
+  dryRun: false
+  maxFraction: 0.5
+  quietPeriod: 10m
+  probeImage: ""
+  nodeConditions: []
+
+prometheus:
+  url: ""
