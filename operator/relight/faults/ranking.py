@@ -44,9 +44,7 @@ def _outlived(event: Event, later: Sequence[Event]) -> bool:
         and other.finding.kind != "exit"
         # Without a prefix, the victim may be another rank that writes to the same log.
         and (
-            other.source == event.source
-            and not other.finding.victim
-            and other.finding.kind != "rendezvous"
+            (other.source == event.source and not other.finding.victim and other.finding.kind != "rendezvous")
             or other.source.startswith(f"{event.source} [rank".lstrip())
         )
         for other in later

@@ -126,7 +126,7 @@ ROWS = (
         r"error: .{0,60}(?:shapes cannot be multiplied|must match the size of tensor|is invalid for input of size)",
         r"error: .{0,60}(?:sizes? (?:of tensors must match|mismatch)|shape mismatch|dimension out of range)",
         r"error: (?:expected input batch_size|target size .{0,80} must be the same|given (?:groups|normalized_shape)=)",
-        r"error: .{0,40}(?:expected all tensors to be on the same device|must have the same dtype|expected scalar type)",
+        r"error: .{0,40}(?:expected all tensors to be on the same|must have the same dtype|expected scalar type)",
         r"error: (?:stack expects each tensor|the expanded size of the tensor|operands could not be broadcast)",
         r"error\(s\) in loading state_dict", retry=False),
     row("usage-error", "script", "user-code", "application", "Process",

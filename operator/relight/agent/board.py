@@ -1,0 +1,213 @@
+"""All that the agent knows of its node. The readers' threads post here, and the reporter and the endpoints read."""
+
+import re
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from relight.agent.gpus import Gpus
+from relight.agent.kernel_log import Batch, Record
+from relight.agent.links import Links
+from relight.agent.memory import Memory, MemoryWatch
+from relight.agent.nvml import Survey
+from relight.agent.pacing import QUIET_SECONDS, Change, Pacer
+from relight.agent.ports import Port
+from relight.agent.state import State
+from relight.api.signals import CONDITIONS, GPU_CONDITION, HOST_CONDITION, LINK_CONDITION, Link, Signal
+from relight.faults import Finding, Library
+
+MAX_SIGNALS = 32  # in each condition
+LESSER_FAULT_SECONDS = 600.0  # how long one that does not blame the node keeps a condition True
+_CONDITION_OF_KIND = {
+    **dict.fromkeys(("xid", "ecc", "gpu"), GPU_CONDITION),
+    **dict.fromkeys(("link", "link-down", "nic-error"), LINK_CONDITION),
+}
+_BOOT_BANNER = re.compile(r"(?:^|\] |kernel: )Linux version \d")
+
+
+class Report(NamedTuple):
+    status: str
+    reason: str
+    signals: list[Signal]
+    links: list[Link]
+
+
+class Board:
+    """Hold `changed` to read its attributes, or to call `reports`."""
+
+    def __init__(self, state: State, *, library: Library, training_links: Sequence[str] = ()) -> None:
+        self.changed = threading.Condition()
+        self.pacer = Pacer()
+        self.state = state
+        self.links = Links(state.links, named=training_links)
+        self.log_error: str | None = "the kernel log has not been read yet"
+        self.survey: Survey | None = None
+        self.memory: Memory | None = None
+        self.unified = False  # the GPU shares the host's memory
+        self._library = library
+        self._gpus = Gpus(state.gpus)
+        self._memory_watch = MemoryWatch()
+        self._link_report = self.links.report()
+        self._first_reading = state.cursor.position < 0
+        self._signals: dict[str, dict[tuple[str, str], Signal]] = {name: {} for name in CONDITIONS}
+        for signal in state.signals:
+            self._table(library.mode(signal.mode))[signal.mode, signal.device] = signal
+
+    def post_log(self, batch: Batch) -> None:
+        # Classified outside the lock, so that a storm does not keep the reporter waiting.
+        findings = [(record, self._library.kernel(record.text)) for record in batch.records]
+        with self.changed:
+            for record, finding in findings:
+                if finding:
+                    self._logged(finding, record)
+                elif not record.live and _BOOT_BANNER.search(record.text):
+                    self._forget_log()
+            self.state.cursor = batch.cursor
+            if batch.caught_up and self.log_error:
+                self.log_error = None
+                if self._first_reading:
+                    self._first_reading = False
+                    self.links.settle(time.time())
+                self._note(Change.NEWS)
+            if findings:
+                self._check_links()
+
+    def post_log_error(self, error: str) -> None:
+        with self.changed:
+            if self.log_error != error:
+                self.log_error = error
+                self._note(Change.NEWS)
+
+    def post_ports(self, ports: Sequence[Port], now: float) -> None:
+        with self.changed:
+            self.links.sampled(ports, now)
+            for mode, name, evidence in self.links.states():
+                self._holds(mode, name, evidence, now)
+            self._check_links()
+
+    def post_survey(self, survey: Survey | None, now: float) -> None:
+        with self.changed:
+            self.survey = survey
+            self._holds("nvml-hang", "", "", now)
+            if survey:
+                self.unified = self.unified or any(gpu.shares_memory for gpu in survey.gpus)
+                for mode, device, evidence, again in self._gpus.observe(survey, now):
+                    self._holds(mode, device, evidence, now, again=again)
+
+    def post_nvml_late(self, evidence: str, now: float) -> None:
+        with self.changed:
+            self.survey = None
+            if evidence:
+                self._holds("nvml-hang", "", evidence, now)
+
+    def post_memory(self, memory: Memory | None, now: float) -> None:
+        with self.changed:
+            self.memory = memory
+            if memory and self.unified:
+                self._holds("unified-memory", "", self._memory_watch.observe(memory, now), now)
+
+    def signals(self) -> list[Signal]:
+        return [signal for table in self._signals.values() for signal in table.values()]
+
+    def gpu_needs_reset(self) -> bool:
+        with self.changed:
+            signals = self._signals[GPU_CONDITION].values()
+            return any(each.active is not False and self._library.mode(each.mode).blame == "node" for each in signals)
+
+    def dump(self) -> str:
+        with self.changed:
+            self.state.signals = self.signals()
+            return self.state.model_dump_json(by_alias=True)
+
+    def reports(self, now: float) -> dict[str, Report]:
+        log = self.log_error is None
+        sources = {
+            GPU_CONDITION: log or self.survey is not None,
+            LINK_CONDITION: bool(self.links.ports),
+            HOST_CONDITION: log or self.unified,
+        }
+        reports = {}
+        for name, table in self._signals.items():
+            signals = [each.model_copy() for each in table.values()]
+            links = self._link_report if name == LINK_CONDITION else []
+            faults = [
+                each.mode for each in sorted(signals, key=self._weight, reverse=True) if self._is_fault(each, now)
+            ]
+            faults += ["link-down" for link in links if not link.up]
+            if faults:
+                reports[name] = Report("True", faults[0].title().replace("-", ""), signals, links)
+            elif sources[name] or signals or links:
+                reports[name] = Report("False", "NoFault", signals, links)
+            else:
+                reports[name] = Report("Unknown", "NoRDMADevice" if name == LINK_CONDITION else "LogUnreadable", [], [])
+        return reports
+
+    def _logged(self, finding: Finding, record: Record) -> None:
+        if finding.mode in ("link-up", "link-down"):
+            self.links.logged(finding, record.at, live=record.live)
+        elif finding.kind != "nic-error" or not self.links.is_bystander(finding.device):
+            self._occurred(finding, finding.device, finding.line, record.at, record.position, active=None)
+
+    def _forget_log(self) -> None:
+        """A log file holds earlier boots too."""
+        for table in self._signals.values():
+            for key in [key for key, signal in table.items() if signal.active is None]:
+                del table[key]
+
+    def _holds(self, mode: str, device: str, evidence: str, now: float, *, again: bool = False) -> None:
+        row = self._library.mode(mode)
+        signal = self._table(row).get((mode, device))
+        if evidence and (again or not (signal and signal.active)):
+            # This sequence rises through a boot even if the state file is lost.
+            self._occurred(row, device, evidence, now, int(time.clock_gettime(time.CLOCK_BOOTTIME) * 1000), active=True)
+        elif not evidence and signal and signal.active:
+            signal.active = False
+            self._note(Change.NEWS)
+
+    def _occurred(self, row: Finding, device: str, line: str, at: float, position: int, *, active: bool | None) -> None:
+        table, key = self._table(row), (row.mode, device[:64])
+        news = Change.GRAVE if row.blame == "node" or row.mode == "unified-memory" else Change.NEWS
+        if signal := table.get(key):
+            if active is None and row.tier is None:
+                news = Change.NOTE
+            elif active is None and at - signal.at < QUIET_SECONDS:
+                news = Change.REPEAT
+            # The line of a burst's start says most, and assigning to a model is slow enough to show in a storm.
+            update = {
+                "sequence": max(position, signal.sequence + 1),
+                "count": signal.count + 1,
+                "at": max(at, signal.at),
+            }
+            vars(signal).update(update, active=active, line=signal.line if news is Change.REPEAT else line)
+        else:
+            table[key] = Signal(
+                mode=key[0], device=key[1], sequence=position, first_at=at, at=at, active=active, line=line
+            )
+            if len(table) > MAX_SIGNALS:
+                least = min(table.values(), key=lambda each: (self._weight(each)[0], each.at))
+                del table[least.mode, least.device]
+                news = Change.REPEAT if news is Change.NEWS else news
+        self._note(news)
+
+    def _check_links(self) -> None:
+        if (report := self.links.report()) != self._link_report:
+            self._link_report = report
+            self._note(Change.GRAVE)
+
+    def _note(self, change: Change) -> None:
+        if self.pacer.note(change, time.monotonic()):
+            self.changed.notify_all()
+
+    def _table(self, row: Finding) -> dict[tuple[str, str], Signal]:
+        return self._signals[_CONDITION_OF_KIND.get(row.kind, HOST_CONDITION)]
+
+    def _weight(self, signal: Signal) -> tuple[int, float]:
+        """The gravest is the largest, and of those the first."""
+        row = self._library.mode(signal.mode)
+        gravity = 0 if signal.active is False else 2 if row.blame == "node" or signal.active else int(bool(row.tier))
+        return gravity, -signal.first_at
+
+    def _is_fault(self, signal: Signal, now: float) -> bool:
+        gravity = self._weight(signal)[0]
+        return gravity == 2 or (gravity == 1 and now - signal.at < LESSER_FAULT_SECONDS)

@@ -1,0 +1,132 @@
+"""Follows the kernel log: /dev/kmsg, or a regular file in the way of `tail -F`."""
+
+import ctypes
+import os
+import re
+import select
+import stat
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from relight.agent.state import Cursor
+
+_HEADER = re.compile(rb"(\d{1,4}),(\d{1,19}),(\d{1,19}),[^;]{0,80};")
+_BATCH_BYTES = 1 << 16
+_MAX_LINE = 8192  # the most that /dev/kmsg gives for a record
+_FINGERPRINT_BYTES = 256
+_IN_MODIFY, _IN_MOVED_TO, _IN_CREATE = 0x2, 0x80, 0x100
+
+
+class Record(NamedTuple):
+    text: str
+    position: int
+    at: float
+    live: bool  # logged while we watched
+
+
+class Batch(NamedTuple):
+    records: list[Record]
+    cursor: Cursor
+    caught_up: bool
+
+
+def follow(path: Path, cursor: Cursor) -> Iterator[Batch]:
+    """Yields at least once a second, and as soon as something is logged. Raises OSError if the log cannot be read."""
+    if stat.S_ISREG(path.stat().st_mode):
+        return _follow_file(path, cursor)
+    return _follow_device(path, Cursor() if cursor.offset else cursor)
+
+
+def _record(line: bytes, position: int, at: float, live: bool) -> list[Record]:
+    """Nothing for a record that userspace wrote, which never has facility 0, or for a record's metadata."""
+    if header := _HEADER.match(line):
+        if int(header[1]) > 7:
+            return []
+        line = line[header.end() :].replace(rb"\x0a", b" ")
+    elif line.startswith((b" SUBSYSTEM=", b" DEVICE=")):
+        return []
+    return [Record(line[:_MAX_LINE].decode(errors="replace"), position, at, live)]
+
+
+def _follow_device(path: Path, cursor: Cursor) -> Iterator[Batch]:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as device:
+        position, live = cursor.position, False
+        while True:
+            records: list[Record] = []
+            data: bytes | None = b""
+            for _ in range(500):
+                try:
+                    data = device.read(_MAX_LINE)
+                except BrokenPipeError:  # records were overwritten before we read them
+                    continue
+                if data is None:
+                    break
+                if not data:
+                    raise OSError(f"{path} has an end, so it is no kernel log")
+                for line in data.split(b"\n"):
+                    # Every open replays the buffer.
+                    if (header := _HEADER.match(line)) and int(header[2]) > position:
+                        position = int(header[2])
+                        # The log's clock drifts from ours, so it only dates what we did not see arrive.
+                        age = 0 if live else max(0, time.monotonic() - int(header[3]) / 1e6)
+                        records += _record(line, position, time.time() - age, live)
+            live = live or data is None
+            yield Batch(records, Cursor(position=position), data is None)
+            select.select([device], [], [], 1 if data is None else 0)
+
+
+def _follow_file(path: Path, cursor: Cursor) -> Iterator[Batch]:
+    position, offset, before = max(cursor.position, 0), cursor.offset, bytes.fromhex(cursor.before)
+    live = False
+    while True:
+        with open(path, "rb", buffering=0) as file, _Changes(path) as changes:
+            descriptor, replaced = file.fileno(), False
+            while not replaced:
+                # Asked before the read, so that a rotated file is read to its end.
+                status = os.fstat(descriptor)
+                replaced = path.exists() and not os.path.samestat(status, path.stat())
+                if os.pread(descriptor, len(before), offset - len(before)) != before:
+                    offset, before = 0, b""
+                data = os.pread(descriptor, _BATCH_BYTES, offset)
+                full = len(data) == _BATCH_BYTES
+                data = data[: data.rfind(b"\n") + 1 or (len(data) if full else 0)]
+                at = time.time() if live else min(status.st_mtime, time.time())
+                of_this_boot = live or at > time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+                records = []
+                for line in data.splitlines(keepends=True):
+                    position += len(line)
+                    if of_this_boot:
+                        records += _record(line.strip(b"\r\n\0").removeprefix(b"\xef\xbb\xbf"), position, at, live)
+                offset, before = offset + len(data), (before + data)[-_FINGERPRINT_BYTES:]
+                live, replaced = live or not full, replaced and not full
+                yield Batch(records, Cursor(position=position, offset=offset, before=before.hex()), not full)
+                if not full and not replaced:
+                    if status.st_nlink == 0:
+                        path.stat()  # raises if nothing took its place
+                    changes.wait()
+        offset, before = 0, b""
+
+
+class _Changes:
+    """Wakes on a write to the file, or on a new file beside it."""
+
+    def __init__(self, path: Path) -> None:
+        libc = ctypes.CDLL(None)
+        self._descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        watches = ((path, _IN_MODIFY), (path.parent, _IN_CREATE | _IN_MOVED_TO))
+        self._watching = all(libc.inotify_add_watch(self._descriptor, bytes(each), mask) >= 0 for each, mask in watches)
+
+    def __enter__(self) -> "_Changes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
+    def wait(self) -> None:
+        if not self._watching:  # busy nodes do run out of inotify instances
+            time.sleep(0.1)
+        elif select.select([self._descriptor], [], [], 1)[0]:
+            os.read(self._descriptor, 1 << 16)

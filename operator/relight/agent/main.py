@@ -1,0 +1,176 @@
+"""Runs the agent. Each source has a thread of its own, since a failing GPU or NIC can block a read for minutes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+
+from relight.agent import kernel_log, state
+from relight.agent.board import Board
+from relight.agent.kube import NodeClient
+from relight.agent.memory import read_memory
+from relight.agent.metrics import AgentCollector, readings
+from relight.agent.nvml import Nvml
+from relight.agent.ports import has_gb10, read_ports
+from relight.agent.reporter import Reporter
+from relight.agent.server import Routes, make_server
+from relight.api.settings import Settings
+from relight.faults import Library
+
+logger = logging.getLogger(__name__)
+
+PORT_SECONDS, MEMORY_SECONDS, SAVE_SECONDS = 1.0, 0.25, 2.0
+NVML_SECONDS, NVML_IDLE_SECONDS = 2.0, 10.0
+# The driver's lock can be held for many seconds on a healthy node, so a late answer is at first only unknown.
+NVML_STALE_SECONDS, NVML_HUNG_SECONDS = 5.0, 60.0
+START_SECONDS = 5.0
+
+
+class Agent:
+    def __init__(
+        self,
+        *,
+        node: str,
+        settings: Settings,
+        client: NodeClient,
+        kmsg: Path,
+        sysfs: Path,
+        procfs: Path,
+        state_dir: Path,
+    ) -> None:
+        self.stop = threading.Event()
+        self._node, self._kmsg, self._sysfs, self._meminfo = node, kmsg, sysfs, procfs / "meminfo"
+        self._named = settings.fabric.training_links
+        self._state_file, self._saved = state_dir / "agent.json", ""
+        self._can_save = True
+        boot_id = (procfs / "sys/kernel/random/boot_id").read_text().strip()
+        self._board = Board(
+            state.load(self._state_file, boot_id=boot_id),
+            library=Library(settings.faults.overrides),
+            training_links=self._named,
+        )
+        self._board.unified = has_gb10(sysfs)
+        self._reporter = Reporter(self._board, client)
+        self._ports_read, self._log_tried = threading.Event(), threading.Event()
+        self._nvml_asked_at: float | None = None
+        self._crashed = False
+
+    def run(self, *, host: str, port: int) -> int:
+        """Returns an exit code once `stop` is set."""
+        server = make_server(self._routes(), host=host, port=port)
+        logger.info("Watching node %s; listening on port %d", self._node, server.server_address[1])
+        tasks = (
+            self._read_ports,
+            self._read_log,
+            self._read_gpus,
+            self._read_memory,
+            self._report,
+            server.serve_forever,
+        )
+        for task in tasks:
+            threading.Thread(target=partial(self._guard, task), name=task.__name__, daemon=True).start()
+        while not self.stop.wait(SAVE_SECONDS):
+            self._check_nvml()
+            self._save()
+        self._save()
+        return int(self._crashed)
+
+    def _guard(self, task: Callable[[], None]) -> None:
+        """An agent that has lost a reader must not go on looking healthy."""
+        try:
+            task()
+        except Exception:
+            logger.exception("Exiting, to be started again")
+            self._crashed = True
+            self.stop.set()
+
+    def _read_log(self) -> None:
+        self._ports_read.wait(START_SECONDS)  # kernel lines name links by what sysfs calls them
+        while not self.stop.is_set():
+            try:
+                for batch in kernel_log.follow(self._kmsg, self._board.state.cursor):
+                    self._board.post_log(batch)
+                    if batch.caught_up:
+                        self._log_tried.set()
+            except OSError as error:
+                message = f"cannot read the kernel log {self._kmsg}: {error.strerror or error}"
+                if isinstance(error, PermissionError):
+                    message += "; /dev/kmsg needs a privileged container"
+                if message != self._board.log_error:
+                    logger.error("Not ready: %s", message)
+                self._board.post_log_error(message)
+                self._log_tried.set()
+                self.stop.wait(0.5)
+
+    def _read_ports(self) -> None:
+        while not self.stop.is_set():
+            self._board.post_ports(read_ports(self._sysfs, self._named), time.time())
+            self._ports_read.set()
+            self.stop.wait(PORT_SECONDS)
+
+    def _read_memory(self) -> None:
+        while not self.stop.is_set():
+            self._board.post_memory(read_memory(self._meminfo), time.time())
+            self.stop.wait(MEMORY_SECONDS if self._board.unified else PORT_SECONDS)
+
+    def _read_gpus(self) -> None:
+        nvml = Nvml()
+        while not self.stop.is_set():
+            self._nvml_asked_at = time.monotonic()
+            survey = nvml.survey()
+            # A GPU cannot be reset while any process has it open.
+            if released := self._board.gpu_needs_reset():
+                nvml.close()
+            with self._board.changed:
+                self._nvml_asked_at = None
+                self._board.post_survey(survey, time.time())
+            self.stop.wait(NVML_SECONDS if survey and not released else NVML_IDLE_SECONDS)
+
+    def _check_nvml(self) -> None:
+        with self._board.changed:
+            waited = time.monotonic() - self._nvml_asked_at if self._nvml_asked_at else 0
+            if waited >= NVML_STALE_SECONDS:
+                evidence = f"NVML has not answered for {waited:.0f} s" if waited >= NVML_HUNG_SECONDS else ""
+                self._board.post_nvml_late(evidence, time.time())
+
+    def _report(self) -> None:
+        self._log_tried.wait()  # half of a log file may be an earlier boot's
+        self._reporter.run(self.stop)
+
+    def _save(self) -> None:
+        text = self._board.dump()
+        try:
+            if text != self._saved:
+                state.save(self._state_file, text)
+            self._saved, self._can_save = text, True
+        except OSError as error:
+            if self._can_save:
+                logger.warning("After a restart this boot's log will be read again: %s", error)
+            self._can_save = False
+
+    def _routes(self) -> Routes:
+        registry = CollectorRegistry()
+        registry.register(AgentCollector(self._board, self._reporter, node=self._node))
+        ProcessCollector(registry=registry)
+
+        def ready() -> tuple[int, str, bytes]:
+            error = self._board.log_error
+            return 503 if error else 200, "text/plain; charset=utf-8", f"{error or 'ok'}\n".encode()
+
+        def current() -> tuple[int, str, bytes]:
+            return (
+                200,
+                "application/json",
+                readings(self._board).model_dump_json(by_alias=True, exclude_none=True).encode(),
+            )
+
+        return {
+            "/healthz": lambda: (200, "text/plain", b"ok\n"),
+            "/readyz": ready,
+            "/readings": current,
+            "/metrics": lambda: (200, "text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)),
+        }

@@ -1,0 +1,107 @@
+"""What the agent reads, as Prometheus series and as `Readings`. What is unknown is absent."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import fmean
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from relight.agent.board import Board
+from relight.agent.reporter import Reporter
+from relight.api.signals import Readings
+
+# A name after `relight_node_gpu_`, its help, the field of `Gpu` and a factor.
+_GPU_SERIES = (
+    ("utilization_ratio", "Share of time in which a kernel ran.", "utilisation", 1),
+    ("power_watts", "Power draw.", "power_watts", 1),
+    ("temperature_celsius", "Temperature of the GPU.", "temperature_celsius", 1),
+    ("sm_clock_hertz", "Clock of the streaming multiprocessors.", "sm_clock_mhz", 1e6),
+    ("throttled", "1 if NVML gives a reason for a lower clock, other than being idle.", "throttled", 1),
+    ("ecc_corrected_errors_total", "Corrected ECC errors since the GPU's last reset.", "ecc_corrected", 1),
+    ("ecc_uncorrectable_errors_total", "Uncorrectable ECC errors since the GPU's last reset.", "ecc_uncorrectable", 1),
+    ("remapped_rows", "Rows of GPU memory that were remapped.", "remapped_rows", 1),
+    ("row_remap_pending", "1 if a row remap waits for a reset.", "remap_pending", 1),
+    ("row_remap_failed", "1 if a row remap has failed.", "remap_failed", 1),
+)
+_LINK_SERIES = (
+    ("up", "1 if the port is up.", "up", 1),
+    ("speed_bytes_per_second", "The port's negotiated rate.", "gbps", 1e9 / 8),
+    ("carrier_changes_total", "Times that the carrier came or went.", "carrier_changes", 1),
+    ("received_bytes_total", "RDMA bytes received.", "received", 1),
+    ("transmitted_bytes_total", "RDMA bytes sent.", "sent", 1),
+)
+
+
+def readings(board: Board) -> Readings:
+    with board.changed:
+        gpus, memory = board.survey.gpus if board.survey else (), board.memory
+        return Readings(
+            gpus=len(gpus) if board.survey else None,
+            utilisation=_of_known(fmean, (gpu.utilisation for gpu in gpus)),
+            power_watts=_of_known(sum, (gpu.power_watts for gpu in gpus)),
+            temperature_celsius=_of_known(max, (gpu.temperature_celsius for gpu in gpus)),
+            sm_clock_mhz=_of_known(min, (gpu.sm_clock_mhz for gpu in gpus)),
+            memory_used=1 - memory.available / memory.total if memory and memory.total else None,
+            roce_bytes_per_second=board.links.bytes_per_second(),
+            link_gbps=_of_known(min, (link.gbps for link in board.links.report() if link.up)),
+        )
+
+
+def _of_known(combine: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return combine(known) if known else None
+
+
+class AgentCollector(Collector):
+    def __init__(self, board: Board, reporter: Reporter, *, node: str) -> None:
+        self._board, self._reporter, self._node = board, reporter, node
+
+    def collect(self) -> list[Metric]:
+        with self._board.changed:
+            return [family for family in self._families(self._board) if family.samples]
+
+    def _families(self, board: Board) -> Iterator[Metric]:
+        survey, memory, reporter = board.survey, board.memory, self._reporter
+        for name, text, value in (
+            ("agent_kernel_log_readable", "1 if the kernel log is being read.", board.log_error is None),
+            ("agent_api_writes_total", "Writes of the node's conditions.", reporter.writes),
+            ("agent_api_errors_total", "Requests to the API server that failed.", reporter.failures),
+            ("node_gpus", "GPUs that answer through NVML.", len(survey.gpus) if survey else None),
+            ("node_memory_available_bytes", "The host's MemAvailable.", memory.available if memory else None),
+            ("node_memory_size_bytes", "The host's MemTotal.", memory.total if memory else None),
+        ):
+            yield self._family(name, text, (), [((), value)])
+
+        counts: Counter[str] = Counter()
+        for signal in board.signals():
+            counts[signal.mode] += signal.count
+        by_mode = [((mode,), count) for mode, count in counts.items()]
+        yield self._family("node_signals_total", "Occurrences of a fault mode in this boot.", ("mode",), by_mode)
+
+        gpus = {gpu.address: gpu for gpu in survey.gpus} if survey else {}
+        for label, series, devices in (("gpu", _GPU_SERIES, gpus), ("link", _LINK_SERIES, board.links.ports)):
+            for name, text, field, factor in series:
+                values = [((key,), getattr(device, field)) for key, device in devices.items()]
+                yield self._family(f"node_{label}_{name}", text, (label,), values, factor)
+
+        ports, training = board.links.ports.values(), {link.name for link in board.links.report()}
+        roles = [((port.name,), port.name in training) for port in ports]
+        yield self._family("node_link_training", "1 if the port counts as a training link.", ("link",), roles)
+        errors = [((port.name, name), value) for port in ports for name, value in port.counters.items()]
+        yield self._family("node_link_errors_total", "The port's error counters.", ("link", "counter"), errors)
+
+    def _family(
+        self,
+        name: str,
+        text: str,
+        labels: Sequence[str],
+        values: Iterable[tuple[Sequence[str], float | None]],
+        factor: float = 1,
+    ) -> Metric:
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"relight_{name}", text, labels=["node", *labels])
+        for keys, value in values:
+            if value is not None:
+                family.add_metric([self._node, *keys], value * factor)
+        return family

@@ -1,0 +1,125 @@
+"""Reads network ports, and whether the GPU is a GB10, from sysfs. What a node lacks is None."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+LOSS_COUNTERS = ("packet_seq_err", "out_of_sequence", "roce_adp_retrans")
+_COUNTERS = (
+    *(f"hw_counters/{name}" for name in LOSS_COUNTERS),
+    *(f"counters/{name}" for name in ("link_downed", "symbol_error", "port_rcv_errors")),
+)
+_GB10 = ("0x10de", "0x2e12")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    name: str  # the network interface, or the RDMA device where there is none
+    rdma: str = ""
+    address: str = ""  # on the PCI bus
+    up: bool
+    gbps: float | None = None
+    carrier_changes: int | None = None
+    received: int | None = None  # bytes of RDMA
+    sent: int | None = None
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+def is_named(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.strip().lower()) for name in names for pattern in patterns)
+
+
+def read_ports(sysfs: Path, named: Sequence[str]) -> list[Port]:
+    """Every RDMA port, and the plain interfaces that the user named."""
+    net = f"{sysfs}/class/net"
+    interfaces = _list(net)
+    ports = list(_rdma_ports(f"{sysfs}/class/infiniband", net, interfaces))
+    for name in interfaces:
+        if is_named([name], named) and all(port.name != name for port in ports):
+            megabits = _number(f"{net}/{name}/speed") or 0
+            ports.append(
+                Port(
+                    name=name,
+                    address=_address(f"{net}/{name}"),
+                    up=bool(_carrier(f"{net}/{name}")),
+                    gbps=megabits / 1000 or None,
+                    carrier_changes=_number(f"{net}/{name}/carrier_changes"),
+                )
+            )
+    return ports
+
+
+def has_gb10(sysfs: Path) -> bool:
+    bus = f"{sysfs}/bus/pci/devices"
+    return any((_text(f"{bus}/{each}/vendor"), _text(f"{bus}/{each}/device")) == _GB10 for each in _list(bus))
+
+
+def _rdma_ports(folder: str, net: str, interfaces: Sequence[str]) -> Iterator[Port]:
+    for device in _list(folder):
+        # A virtual function belongs to a pod, and comes and goes with it. Its card's own port tells of the link.
+        if os.path.exists(f"{folder}/{device}/device/physfn"):
+            continue
+        numbers = _list(f"{folder}/{device}/ports")
+        # udev gives both halves of a port the same path: rocep1s0f1 and enp1s0f1np1.
+        twins = [each for each in interfaces if re.sub(r"^en|np\d+$", "", each) == device.removeprefix("roce")]
+        own = _list(f"{folder}/{device}/device/net") or twins
+        for index, number in enumerate(numbers):
+            port = f"{folder}/{device}/ports/{number}"
+            state = _text(f"{port}/state")
+            if not state:
+                continue
+            name = own[index] if index < len(own) else device if len(numbers) == 1 else f"{device}:{number}"
+            # IP over InfiniBand may be left down on a port that works.
+            carrier = None if _text(f"{port}/link_layer") == "InfiniBand" else _carrier(f"{net}/{name}")
+            rate = re.match(r"\d+(\.\d+)?", _text(f"{port}/rate"))
+            # These two count in units of four bytes.
+            received, sent = (_number(f"{port}/counters/port_{way}_data") for way in ("rcv", "xmit"))
+            counters = {os.path.basename(each): _number(f"{port}/{each}") for each in _COUNTERS}
+            yield Port(
+                name=name,
+                rdma=device,
+                address=_address(f"{folder}/{device}"),
+                up="ACTIVE" in state.upper() and carrier is not False,
+                gbps=float(rate[0]) or None if rate else None,
+                carrier_changes=_number(f"{net}/{name}/carrier_changes"),
+                received=received and received * 4,
+                sent=sent and sent * 4,
+                counters={key: value for key, value in counters.items() if value is not None},
+            )
+
+
+def _carrier(interface: str) -> bool | None:
+    # Reading the carrier of an interface that was set down fails.
+    if _text(f"{interface}/operstate") in ("down", "lowerlayerdown"):
+        return False
+    return {"0": False, "1": True}.get(_text(f"{interface}/carrier"))
+
+
+def _address(device: str) -> str:
+    try:
+        return os.path.basename(os.readlink(f"{device}/device"))
+    except OSError:
+        return ""
+
+
+def _list(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(256).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: str) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,81 @@
+"""Keeps the node's three conditions equal to the board, through outages and a Node that is made again."""
+
+import logging
+import random
+import threading
+import time
+from typing import Any
+
+from relight.agent.board import Board, Report
+from relight.agent.kube import ApiError, NodeClient
+from relight.api.base import format_time
+from relight.api.signals import Facts
+
+logger = logging.getLogger(__name__)
+
+# Also keeps the connection open, which the API server closes after 90 idle seconds.
+CHECK_SECONDS = 20.0
+LONGEST_RETRY_SECONDS = 4.0
+
+
+class Reporter:
+    def __init__(self, board: Board, client: NodeClient, *, check_seconds: float = CHECK_SECONDS) -> None:
+        self._board, self._client, self._check_seconds = board, client, check_seconds
+        self._sent: dict[str, tuple[Report, str]] = {}  # with its message
+        self._remote: dict[str, dict[str, Any]] = {}
+        self.writes = self.failures = 0
+
+    def run(self, stop: threading.Event) -> None:
+        check_at, failures = 0.0, 0
+        while not stop.is_set():
+            try:
+                if time.monotonic() >= check_at:
+                    check_at = time.monotonic() + self._check_seconds
+                    self._remote = self._client.get()
+                self._write()
+            except ApiError as error:
+                self.failures += 1
+                if failures % 30 == 1:
+                    logger.warning("Cannot report to the API server, and will keep trying: %s", error)
+                # The first try again is at once: most often the server has only closed an idle connection.
+                stop.wait(min(0.1 * (2 ** min(failures, 10) - 1), LONGEST_RETRY_SECONDS) * random.uniform(0.5, 1))
+                failures += 1
+                continue
+            failures = 0
+            with self._board.changed:
+                while not stop.is_set() and (left := min(self._board.pacer.due(), check_at) - time.monotonic()) > 0:
+                    self._board.changed.wait(left)
+
+    def _write(self) -> None:
+        with self._board.changed:
+            reports = self._board.reports(time.time())
+            self._board.pacer.wrote(time.monotonic())
+        conditions = [self._condition(name, report) for name, report in reports.items() if self._differs(name, report)]
+        if not conditions:
+            return
+        # A write that times out may have been made or not.
+        for each in conditions:
+            self._sent.pop(each["type"], None)
+        self._remote = self._client.patch(conditions)
+        self.writes += 1
+        for each in conditions:
+            self._sent[each["type"]] = reports[each["type"]], each["message"]
+            logger.info("%s is %s (%s)", each["type"], each["status"], each["reason"])
+
+    def _differs(self, name: str, report: Report) -> bool:
+        remote = self._remote.get(name, {})
+        return self._sent.get(name) != (report, remote.get("message")) or remote.get("status") != report.status
+
+    def _condition(self, name: str, report: Report) -> dict[str, Any]:
+        now = time.time()
+        facts = Facts(boot_id=self._board.state.boot_id, sent_at=now, signals=report.signals, links=report.links)
+        remote = self._remote.get(name, {})
+        since = remote.get("lastTransitionTime") if remote.get("status") == report.status else None
+        return {
+            "type": name,
+            "status": report.status,
+            "reason": report.reason,
+            "message": facts.model_dump_json(by_alias=True, exclude_none=True),
+            "lastHeartbeatTime": format_time(now),
+            "lastTransitionTime": since or format_time(now),
+        }
