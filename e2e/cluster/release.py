@@ -91,7 +91,7 @@ class Release:
 
     def agent(self, node):
         """The name of that node's agent pod."""
-        return next(pod["metadata"]["name"] for pod in self.pods("agent") if pod["spec"].get("nodeName") == node)
+        return {pod["spec"].get("nodeName"): pod["metadata"]["name"] for pod in self.pods("agent")}[node]
 
     def metrics(self, pod=None):
         """What the named operator or agent pod exports; by default, every operator replica that answers."""
