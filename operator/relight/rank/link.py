@@ -35,7 +35,7 @@ class Link:
             self._board = Board(memory)
             self._board.write(self._last)
             self._socket.connect(path)
-            hello = {"kind": "hello", "rank": os.environ.get("RANK"), "generation": os.getenv("RELIGHT_GENERATION")}
+            hello = {"kind": "hello", "rank": os.environ.get("RANK")}
             socket.send_fds(self._socket, [json.dumps(hello).encode()], [memory])
         except OSError:
             self._socket.close()
@@ -45,6 +45,10 @@ class Link:
         self._socket.settimeout(None)
         self._open = True
         threading.Thread(target=self._listen, name="relight-link", daemon=True).start()
+
+    @property
+    def steps(self) -> int:
+        return self._last.steps
 
     def take_over(self) -> None:
         """The library reports steps from now on, and the optimizer hook goes quiet."""
@@ -132,8 +136,9 @@ class Link:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
         with contextlib.suppress(OSError):
             while packet := self._socket.recv(MAX_PACKET_BYTES):
-                # In the order of registration; one that fails must not silence the others.
-                for callback in tuple(self._callbacks.get(json.loads(packet)["kind"], ())):
+                request = json.loads(packet)["kind"]
+                self.send("heard", request=request)  # shows that no other thread holds the GIL for good
+                for callback in tuple(self._callbacks.get(request, ())):
                     try:
                         callback()
                     except Exception:

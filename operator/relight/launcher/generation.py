@@ -1,0 +1,196 @@
+"""One start of this node's ranks, and what they have said and done since."""
+
+import asyncio
+import dataclasses
+import socket
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from relight import wire
+from relight.launcher import environment, processes
+from relight.launcher.checkpoints import Checkpoints
+from relight.launcher.links import Link, Links
+from relight.launcher.logs import Output
+from relight.launcher.processes import Child
+from relight.launcher.progress import Series, Tally
+from relight.launcher.warm import Warmth
+
+_MAX_FAILURES = 16
+_MAX_RETRIES = 16
+_MAX_WARNINGS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """What outlives a generation."""
+
+    warmth: Warmth
+    series: Series
+    checkpoints: Checkpoints
+    changed: Callable[[], None]
+    failed: Callable[[], None]
+
+
+class Generation:
+    def __init__(self, order: wire.Order, host: Host) -> None:
+        self.order, self.host = order, host
+        self.command = host.warmth.command
+        self.started_at = time.monotonic()
+        self.first_rank = order.node_rank * self.command.procs
+        self._ranks = range(self.first_rank, self.first_rank + (1 if self.command.plain else self.command.procs))
+        self.children: dict[int, Child] = {}  # by rank
+        self.tally = Tally(host.series, range(0) if self.command.plain else self._ranks)
+        self.links = Links(host.warmth.env["RELIGHT_SOCKET"], self._receive)
+        self.library = self.ending = self.ended = False
+        self.failures: list[wire.Failure] = []
+        self.retries: list[wire.Retry] = []
+        self.warnings: dict[str, str] = {}
+        self._outputs: dict[int | None, Output] = {}  # by rank, and None for the store
+        self._succeeded: set[int] = set()
+
+    @property
+    def succeeded(self) -> bool:
+        return len(self._succeeded) == len(self._ranks)
+
+    async def start(self, listener: socket.socket | None, extra: Mapping[str, str]) -> None:
+        """Takes over `listener`, the rendezvous port, on the node that has it."""
+        warmth = self.host.warmth
+        parent = warmth.parent
+        store = bool(parent and parent.store)
+        if warmth.cold:
+            self.warn("ColdStart", f"Ranks start cold, which is slower: {warmth.cold}.")
+        forks: dict[int | None, asyncio.Future[Child]] = {}
+        rank: int | None = None
+        try:
+            if listener:
+                with listener:
+                    if parent and store:
+                        self._outputs[None] = output = Output(warmth.logs)
+                        forks[None] = parent.fork("store", [*output.sinks, listener.fileno()], {})
+            for local_rank, rank in enumerate(self._ranks):
+                env = {
+                    **extra,
+                    **environment.for_child(self.order, self.command, local_rank, env=warmth.env, store=store),
+                }
+                self._outputs[rank] = output = Output(warmth.logs, rank)
+                if parent and not warmth.cold:
+                    forks[rank] = parent.fork("rank", output.sinks, env)
+                else:
+                    self._watch(rank, warmth.reaper.spawn(self.command.argv, {**warmth.env, **env}, output.sinks))
+        except OSError as error:
+            self.cannot_start(error)
+        for output in self._outputs.values():
+            output.handed_over()
+        for rank, fork in forks.items():
+            try:
+                self._watch(rank, await fork)
+            except OSError as error:
+                self.cannot_start(error)
+
+    def cannot_start(self, error: OSError) -> None:
+        text = f"cannot start {self.command.argv[0]}: {error}"
+        self.host.warmth.logs.say(text)
+        self._fail(self.first_rank, 127 if isinstance(error, FileNotFoundError) else 126, time.monotonic(), text)
+
+    def close(self) -> None:
+        self.links.close()
+        for output in self._outputs.values():
+            output.close()
+        self.ended = True
+
+    def ask_library(self, request: str) -> None:
+        for link in self.links.open:
+            if link.library:
+                link.ask(request)
+
+    def warn(self, reason: str, message: str) -> None:
+        if self.warnings.get(reason) != message and (reason in self.warnings or len(self.warnings) < _MAX_WARNINGS):
+            self.warnings[reason] = message
+            self.host.warmth.logs.say(message)
+            self.host.changed()
+
+    def look_for_stopped_ranks(self) -> None:
+        pids = [(link.rank, link.pid) for link in self.links.open]
+        pids += [(rank, child.pid) for rank, child in self.children.items() if not child.exit_code.done()]
+        stopped = {rank for rank, pid in pids if (found := processes.stat(pid)) and found.state in "Tt"}
+        for number, rank in self.tally.ranks.items():
+            rank.stopped_since = (rank.stopped_since or time.monotonic()) if number in stopped else None
+
+    def _watch(self, rank: int | None, child: Child) -> None:
+        if rank is not None:
+            self.children[rank] = child
+        child.exit_code.add_done_callback(lambda code: self._exited(rank, code.result()))
+
+    def _exited(self, rank: int | None, exit_code: int) -> None:
+        if self.ending:
+            return
+        at = time.monotonic()
+        self.links.catch_up()
+        if rank is None:
+            # Ranks that have met no longer need it. The others would wait for it for half an hour.
+            if not self.tally.progress().steps:
+                self._fail(self.first_rank, exit_code, at, f"{self._outputs[None].tail()}the rendezvous store ended")
+        elif exit_code:
+            self._fail(rank, exit_code, at, self._outputs[rank].tail())
+        else:
+            self._succeeded.add(rank)
+            self.host.changed()
+
+    def _fail(self, rank: int, exit_code: int, at: float, log: str) -> None:
+        if self.ending or any(each.rank == rank for each in self.failures):
+            return
+        failure = wire.Failure(rank=rank, at=at, exit_code=exit_code, log=log[-wire.MAX_LOG_CHARS :])
+        self.failures = sorted([*self.failures, failure], key=lambda each: each.at)[:_MAX_FAILURES]
+        self.host.failed()
+
+    def _receive(self, link: Link, message: dict[str, Any]) -> None:
+        match message["kind"]:
+            case "hello":
+                named = str(message["rank"])
+                own = next((rank for rank, child in self.children.items() if child.pid == link.pid), None)
+                ours = named.isdecimal() and (self.command.plain or int(named) in self._ranks)
+                link.rank = own if own is not None else int(named) if ours else self.first_rank
+                self.tally.join(link)
+            case "closed":
+                self.tally.leave(link)
+            case "heard":
+                link.heard.add(message["request"])
+            case "done":
+                link.done = True
+            case "raised":
+                link.leaving = True
+                self._fail(link.rank, int(message["exit_code"]), float(message["at"]), self._outputs[link.rank].tail())
+            case "cold":
+                later = self.host.warmth.learn(message["reason"], message["variables"])
+                outlook = "Ranks started cold this once" if later else "Ranks start cold, which is slower"
+                self.warn("ColdStart", f"{outlook}: {message['reason']}.")
+            case "warn":
+                self.warn(message["reason"], message["message"])
+            case _:
+                self._note_training(link, message)
+                self.host.changed()
+
+    def _note_training(self, link: Link, message: dict[str, Any]) -> None:
+        rank = self.tally.ranks[link.rank]
+        match message["kind"]:
+            case "take_over":
+                link.library = self.library = True
+            case "stepped":
+                self.retries = [
+                    dataclasses.replace(each, resumed_at=float(message["at"]))
+                    if each.rank == link.rank and each.resumed_at is None
+                    else each
+                    for each in self.retries
+                ]
+            case "retrying":
+                number, at = int(message["number"]), float(message["at"])
+                retry = wire.Retry(number=number, rank=link.rank, at=at, error=message["error"])
+                self.retries = [*self.retries, retry][-_MAX_RETRIES:]
+            case "saved":
+                rank.save_seconds += message["pause_seconds"] or 0.0
+                self.host.checkpoints.saved(message["step"], message["at"])
+            case "quiet":
+                rank.quiet_until = message["until"]
+                rank.quiet_label = message["label"] if message["until"] else ""

@@ -1,0 +1,51 @@
+"""Found through PYTHONPATH by every Python process under a launcher, so even a very old one must be able to parse it.
+
+It makes `import relight` find the launcher's own copy, and hooks torch if and when the process imports it.
+"""
+
+import os
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+_HOOKS = {"torch.optim.optimizer": "relight.rank.optimizer", "torch.distributed.rendezvous": "relight.rank.store"}
+
+
+class _Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name != "relight" and name not in _HOOKS:
+            return None
+        from importlib import import_module
+        from importlib.machinery import PathFinder
+
+        if name == "relight":
+            return PathFinder.find_spec(name, [_ROOT])
+        others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                execute(module)
+                if module.__name__ == name:
+                    import_module(_HOOKS[name]).install(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _run_the_users_own():
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if getattr(error, "name", __name__) != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _HERE]
+if sys.hexversion >= 0x030A0000:
+    sys.meta_path.insert(0, _Finder())
+    _run_the_users_own()
