@@ -1,0 +1,155 @@
+"""Keeps the probe pods that nodes' records call for, and tells the policy about them and about jobs' GPUs."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from relight.api.base import parse_time
+from relight.api.record import PROBE_LABEL, Probe
+from relight.api.settings import Quarantine
+from relight.controller.cache import Cache
+from relight.controller.kube import ApiError, Kube, Object
+from relight.controller.nodes.probe_pod import holds_gpu, probe_pod
+from relight.policy.nodes.fleet import Fleet
+from relight.policy.nodes.verdict import ProbePod, pod_name
+from relight.policy.nodes.view import NodeView
+
+log = logging.getLogger(__name__)
+
+# A job that replaces its pod must get the GPU back before a probe takes it.
+FREE_SECONDS = 15.0
+SURVEY_SECONDS = 1.0
+AGAIN_SECONDS = 5.0  # before repeating a request whose effect the cache has not shown
+CANNOT_START = {"ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"}
+
+
+class Probes:
+    def __init__(
+        self, kube: Kube, cache: Cache, settings: Quarantine, *, namespace: str, image: str, pull_policy: str
+    ) -> None:
+        self._kube, self._cache, self._settings = kube, cache, settings
+        self._namespace, self._image, self._pull_policy = namespace, image, pull_policy
+        self._wanted: dict[str, tuple[str, Probe, int]] = {}  # by pod: the node in question, its probe, the pod's rank
+        self._nodes: Mapping[str, Object] = {}
+        self._refused: dict[str, str] = {}
+        self._asked: dict[str, float] = {}
+        self._busy_at: dict[str, float] = {}
+        self._jobs_on: dict[str, str] = {}
+        self._selectors: dict[str, Mapping[str, str]] = {}
+        self._surveyed_at = 0.0
+        self._wake = asyncio.Event()
+
+    def surround(self, fleet: Fleet, *, now: float) -> Fleet:
+        if abs(now - self._surveyed_at) >= SURVEY_SECONDS:
+            self._survey(now)
+        pods = {name: _state(pod) for name, pod in self._pods().items()}
+        pods |= {name: ProbePod(trouble=why) for name, why in self._refused.items()}
+        return replace(fleet, jobs_on=self._jobs_on, busy=self._busy_at.keys(), jobs=self._selectors, probe_pods=pods)
+
+    def follow(self, views: Mapping[str, NodeView], nodes: Mapping[str, Object]) -> None:
+        """Only a probe that is on record gets pods."""
+        self._nodes = nodes
+        probes = {name: view.record.probe for name, view in views.items() if view.record.probe}
+        self._wanted = {
+            pod_name(name, probe, rank): (name, probe, rank)
+            for name, probe in probes.items()
+            for rank in range(1 + len(probe.peers))
+        }
+        self._refused = {name: why for name, why in self._refused.items() if name in self._wanted}
+        if self._wanted or self._pods():
+            self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            self._asked = {request: at for request, at in self._asked.items() if time.monotonic() - at < AGAIN_SECONDS}
+            for name, pod in self._pods().items():
+                if name not in self._wanted and not pod["metadata"].get("deletionTimestamp"):
+                    await self._delete(name, pod["metadata"]["namespace"])
+            for name in sorted(self._wanted.keys() - self._pods().keys() - self._refused.keys()):
+                if name in self._wanted:
+                    await self._create(name, *self._wanted[name])
+
+    def _pods(self) -> dict[str, Object]:
+        pods = self._cache.pods.get("", {})
+        return {name: pod for name, pod in pods.items() if PROBE_LABEL in pod["metadata"].get("labels", {})}
+
+    def _survey(self, now: float) -> None:
+        self._surveyed_at, self._jobs_on = now, {}
+        self._busy_at = {node: at for node, at in self._busy_at.items() if now - at < FREE_SECONDS}
+        for uid, pods in self._cache.pods.items():
+            for pod in pods.values() if uid else ():
+                node = pod["spec"].get("nodeName")
+                if node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
+                    self._jobs_on[node] = uid
+                    if holds_gpu(pod["spec"]):
+                        self._busy_at[node] = now
+        jobs = sorted(self._cache.jobs.items(), key=lambda each: each[1]["metadata"]["creationTimestamp"], reverse=True)
+        self._selectors = {uid: job["spec"]["template"].get("spec", {}).get("nodeSelector") or {} for uid, job in jobs}
+
+    def _may_ask(self, request: str) -> bool:
+        fresh = request not in self._asked
+        self._asked.setdefault(request, time.monotonic())
+        return fresh
+
+    async def _create(self, name: str, subject: str, probe: Probe, rank: int) -> None:
+        # Peers come once the node's own pod runs, so that they hold no GPU while it waits for one.
+        first = self._pods().get(pod_name(subject, probe, 0))
+        address = _state(first).address if first else ""
+        if (rank and not address) or not self._may_ask(f"create {name}"):
+            return
+        host = (subject, *probe.peers)[rank]
+        job = self._cache.jobs.get(probe.job_uid)
+        if host not in self._nodes or (rank and host in self._busy_at):
+            self._refused[name] = f"{host} is no longer free"
+            return
+        if not (self._settings.probe_image if probe.trusted else job):
+            self._refused[name] = "the job or the setting that named its image is gone"
+            return
+        pod = probe_pod(
+            name=name,
+            node=self._nodes[host],
+            job=job,
+            arguments=[str(rank), str(1 + len(probe.peers)), address],
+            trusted_image=self._settings.probe_image if probe.trusted else "",
+            namespace=self._namespace,
+            relight_image=self._image,
+            pull_policy=self._pull_policy,
+        )
+        try:
+            await self._kube.create(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods", pod)
+        except ApiError as error:
+            if error.status in (400, 403, 404, 422):
+                self._refused[name] = str(error)
+            elif error.status != 409:
+                log.warning("Could not create probe pod %s: %s", name, error)
+
+    async def _delete(self, name: str, namespace: str) -> None:
+        if self._may_ask(f"delete {name}"):
+            try:
+                await self._kube.delete(f"/api/v1/namespaces/{namespace}/pods/{name}")
+            except ApiError as error:
+                log.warning("Could not delete probe pod %s: %s", name, error)
+
+
+def _state(pod: Object) -> ProbePod:
+    status = pod.get("status", {})
+    own: Object = next(
+        (each.get("state", {}) for each in status.get("containerStatuses", []) if each["name"] == "probe"), {}
+    )
+    address = status.get("podIP", "") if own.keys() & {"running", "terminated"} else ""
+    if ended := own.get("terminated"):
+        at = parse_time(ended.get("finishedAt") or pod["metadata"]["creationTimestamp"])
+        # Running out of its memory limit says nothing about the node.
+        message = "it ran out of memory" if ended.get("reason") == "OOMKilled" else ended.get("message", "")
+        return ProbePod(address=address, ended_at=at, message=message)
+    if status.get("phase") == "Failed":
+        return ProbePod(trouble=status.get("message") or status.get("reason") or "its init container failed")
+    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") in CANNOT_START:
+            return ProbePod(trouble=f"{waiting['reason']}: {waiting.get('message', '')}")
+    return ProbePod(address=address)

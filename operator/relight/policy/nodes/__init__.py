@@ -1,0 +1,1 @@
+"""Which node is bad, and the smallest right reaction. `decide.decide` is the way in."""
