@@ -4,9 +4,12 @@ import pytest
 
 from relight.api import names
 from relight.api.record import OPT_OUT_LABEL
+from relight.api.settings import Settings
 from relight.api.signals import CONDITIONS, GPU_CONDITION
 from relight.controller.nodes.metrics import families
 from relight.policy.health import NodeHealth
+from relight.policy.nodes.cases import node_patch, released
+from relight.policy.nodes.view import read_node
 from tests.nodes.world import START, World
 
 
@@ -108,6 +111,24 @@ def test_the_same_xid_on_two_nodes_is_the_application_and_takes_back_the_first_c
     assert [each.blame for each in world.health("n2").recent] == ["application"]
     world["n2"].reboot()
     assert world.wait(100).cordoned == set()
+
+
+def test_a_node_that_goes_on_logging_in_quarantine_excuses_no_other():
+    world = World()
+    world["n1"].logs("xid-119")
+    world.wait(300)["n1"].logs("xid-119")
+    world["n2"].logs("xid-119")
+    assert world.cordoned == {"n1", "n2"}
+
+
+def test_a_release_from_the_command_line_answers_a_detector_that_it_knows_nothing_of():
+    world = World(node_conditions=[{"type": "GpuBroken"}])
+    world["n2"].logs("xid-79")
+    world.wait(10)["n2"].condition("GpuBroken", "True")
+    node = world.wait(10)["n2"].object
+    view = read_node(node, now=world.now, settings=Settings())
+    world["n2"].patch(node_patch(node, view.record, released(view.record, view, now=world.now)))
+    assert world.wait(10).cordoned == set()
 
 
 def test_two_nodes_that_fall_off_the_bus_together_are_both_bad():

@@ -10,9 +10,9 @@ from relight.policy.nodes import cases
 from relight.policy.nodes.assessment import RECENT_SECONDS, Assessment, Notice
 from relight.policy.nodes.fabric import FabricJudge
 from relight.policy.nodes.fleet import Fleet
-from relight.policy.nodes.probing import Prober
+from relight.policy.nodes.probing import Prober, needs_a_person
 from relight.policy.nodes.signals import SignalJudge
-from relight.policy.nodes.view import NodeView
+from relight.policy.nodes.view import THIRD_PARTIES, NodeView
 
 _NOTHING = Assessment()
 
@@ -61,6 +61,9 @@ def decide(fleet: Fleet, *, settings: Settings, library: Library, now: float) ->
         if record.released_at == view.record.released_at:
             withheld = _withheld(view, settings, has_room=room > 0)
             record = _open(view, record, found, events, withheld=withheld, cap=cap, fleet=fleet, now=now)
+        if needs_a_person(record) and not needs_a_person(view.record):
+            advice = f"No probe will release the node. Repair it, then run: relight node release {view.name}"
+            events.append(Notice("NeedsAPerson", advice))
         room -= record.quarantine is not None and view.record.quarantine is None
         if found.recent or record.case:
             record = record.but(clock_offset=view.clock_offset)
@@ -92,7 +95,12 @@ def _close(view: NodeView, found: Assessment, events: list[Notice], *, now: floa
     if found.dismissed:
         record = cases.answered(record, found.dismissed)
         events.append(Notice("SharedFault", found.dismissal))
-    if not case or case.cause == MANUAL:
+    if not case:
+        return record
+    # `relight node release` can see neither our settings nor Prometheus, yet it must answer their signals too.
+    seen = {key: at for each in found.complaints for key, at in each.marks.items() if key.startswith(THIRD_PARTIES)}
+    record = record.but(case=case.model_copy(update={"marks": case.marks | seen}))
+    if case.cause == MANUAL:
         return record
 
     root = found.root

@@ -25,9 +25,7 @@ class FabricJudge:
         self, views: Mapping[str, NodeView], *, library: Library, heard: Mapping[str, float], now: float
     ) -> None:
         """`heard` is when each node's agent last answered a roll call."""
-        self._views, self._heard, self._now = views, heard, now
-        # The row `link-down` is a single fall, which blames nobody. This one stands for a link that is unfit.
-        self._enabled = library.mode("link-flapping").blame == "node"
+        self._views, self._library, self._heard, self._now = views, library, heard, now
         self._groups: defaultdict[str, list[NodeView]] = defaultdict(list)
         rates: defaultdict[str, list[float]] = defaultdict(list)
         falls = []
@@ -68,22 +66,23 @@ class FabricJudge:
         if len(flaps) >= FLAPS:
             flaps = [at for at in flaps if not self._lost_peer(view, at) and len(self._fell_with(view, at)) < 2]
         if not port.up and age >= DEAD_SECONDS:
-            cause, evidence = "link-down", f"Link {port.name} has been down for more than {DEAD_SECONDS:g} s."
+            mode, evidence = "link-dead", f"Link {port.name} has been down for more than {DEAD_SECONDS:g} s."
         elif len(flaps) >= FLAPS and (age >= SETTLE_SECONDS or len(flaps) > FLAPS):
-            cause, evidence = "link-flapping", f"Link {port.name} went down {len(flaps)} times in ten minutes."
+            mode, evidence = "link-flapping", f"Link {port.name} went down {len(flaps)} times in ten minutes."
         else:
             if not port.up and age >= DEAD_SECONDS - SETTLE_SECONDS:
                 self._peers_answered(view, fell_at, found)  # ask ahead, to have the answers in time
             return
 
+        finding = self._library.mode(mode)
         if excuse := self._excuse(view, port, fell_at):
             found.notices.append(Notice("FabricFault", f"Link {port.name} went down, and the node stays: {excuse}"))
-        elif self._enabled and (port.up or self._peers_answered(view, fell_at, found)):
+        elif finding.blame == "node" and (port.up or self._peers_answered(view, fell_at, found)):
             found.corroborated = True
             found.complaints.append(
                 Complaint(
-                    cause=cause,
-                    reason=f"{evidence} Reseat or replace its cable, and check the far end.",
+                    cause=finding.cause,
+                    reason=f"{evidence} {finding.advice}",
                     evidence=evidence,
                     at=fell_at,
                     last_at=max(fell_at, port.changed_at),

@@ -8,7 +8,7 @@ from relight.policy.nodes import cases
 from relight.policy.nodes.assessment import Assessment, Complaint, Notice
 from relight.policy.nodes.fleet import Fleet
 from relight.policy.nodes.verdict import judge, pod_name
-from relight.policy.nodes.view import NodeView
+from relight.policy.nodes.view import THIRD_PARTIES, NodeView
 
 PROBE_FAILED = "probe-failed"
 MAX_PROBES = 4
@@ -24,7 +24,9 @@ LINK_QUIET_SECONDS = 60.0  # a link that is back shows that it was mended, as a 
 
 def needs_a_person(record: Record) -> bool:
     case = record.case
-    return bool(case and not case.drill and (case.cause == MANUAL or _strikes(record) >= STRIKES))
+    if not case or case.drill or case.withheld in ("dry-run", "opt-out"):
+        return False
+    return case.cause == MANUAL or _strikes(record) >= STRIKES
 
 
 def _strikes(record: Record) -> int:
@@ -163,12 +165,7 @@ class Prober:
             events.append(Notice("Released", "The node passed its probe.", warning=False))
             return cases.released(record, view, now=self._now)
         counter = "failed_probes" if outcome == "failed" else "inconclusive_probes"
-        record = record.but(case=case.model_copy(update={counter: getattr(case, counter) + 1, "boot_id": view.boot_id}))
-        if needs_a_person(record):
-            events.append(
-                Notice("NeedsAPerson", f"No more probes. Repair it, then run: relight node release {view.name}")
-            )
-        return record
+        return record.but(case=case.model_copy(update={counter: getattr(case, counter) + 1, "boot_id": view.boot_id}))
 
 
 def _selects(selector: Mapping[str, str], view: NodeView) -> bool:
@@ -177,4 +174,4 @@ def _selects(selector: Mapping[str, str], view: NodeView) -> bool:
 
 def _has_other_witness(record: Record) -> bool:
     """The detector or exporter that accused the node, and no longer does."""
-    return bool(record.case and any(key.startswith(("condition/", "prometheus/")) for key in record.case.marks))
+    return bool(record.case and any(key.startswith(THIRD_PARTIES) for key in record.case.marks))

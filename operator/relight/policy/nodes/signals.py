@@ -19,8 +19,8 @@ PHYSICAL = frozenset({"xid-48", "xid-64", "xid-79", "xid-95", "xid-140", "ecc"})
 ON_REPEAT = frozenset({"xid-109"})
 DOUBTFUL = frozenset({"clocks-low"})
 # The fabric policy judges these from the state of the training links, since the kernel logs them for any port.
-LINK_STATES = frozenset({"link-down", "link-flapping", "link-slow"})
-CORROBORATING = DOUBTFUL | ON_REPEAT | {"gpu-init-failed", "nvml-hang", "pcie-uncorrected", "roce-errors"}
+LINK_STATES = frozenset({"link-down", "link-dead", "link-flapping", "link-slow"})
+CORROBORATING = DOUBTFUL | ON_REPEAT | {"gpu-init-failed", "pcie-uncorrected", "roce-errors"}
 SOURCES = {"agent": "The agent", "drill": "A drill", "detector": "Another detector", "prometheus": "Prometheus"}
 
 
@@ -30,7 +30,7 @@ class SignalJudge:
         latest: defaultdict[str, dict[str, float]] = defaultdict(dict)
         for view in views:
             for each in view.sightings:
-                if each.origin != "drill":
+                if _may_be_shared(view, each):
                     latest[each.mode][view.name] = max(each.at, latest[each.mode].get(view.name, 0))
         self._timelines = {mode: Timeline((at, node) for node, at in nodes.items()) for mode, nodes in latest.items()}
 
@@ -81,7 +81,7 @@ class SignalJudge:
     def _accuse(self, view: NodeView, sighting: Sighting, found: Assessment, *, cause: str, advice: str) -> None:
         new, is_xid = _is_new(view, sighting), sighting.mode.startswith("xid-")
         together = 1
-        if cause not in PHYSICAL and sighting.origin != "drill":
+        if cause not in PHYSICAL and _may_be_shared(view, sighting):
             together = self._timelines[sighting.mode].count_near(sighting.at, TOGETHER_SECONDS)
         if together > 1 and (is_xid or together > self._watched / 2):
             if self._now - sighting.at < RECENT_SECONDS:
@@ -106,6 +106,12 @@ class SignalJudge:
                     drill=sighting.origin == "drill",
                 )
             )
+
+
+def _may_be_shared(view: NodeView, sighting: Sighting) -> bool:
+    """A node that goes on logging in quarantine runs no application, and must not excuse the next bad node."""
+    case = view.record.quarantine
+    return sighting.origin != "drill" and not (case and sighting.at > case.since + TOGETHER_SECONDS)
 
 
 def _is_new(view: NodeView, sighting: Sighting) -> bool:

@@ -16,6 +16,7 @@ MAX_MESSAGE_CHARS = 65536
 MAX_EVIDENCE_CHARS = 500
 # A message is always a little late and never early, so a clock that is ahead shows sooner than one that is behind.
 EARLY_SECONDS, LATE_SECONDS = 0.25, 2.0
+THIRD_PARTIES = ("condition/", "prometheus/")  # how the keys of other monitors' signals begin
 
 Origin = Literal["agent", "drill", "detector", "prometheus"]
 
