@@ -1,6 +1,5 @@
 """Fixtures of the cluster tests. A cluster that is already up is used and left up; otherwise a run has its own."""
 
-import contextlib
 import re
 import secrets
 import shutil
@@ -41,20 +40,13 @@ def namespace(request, cluster):
     """The name of a new namespace. Afterwards its pods and files are gone, and every fault is undone."""
     words = re.sub("[^a-z0-9]+", "-", request.node.name.lower().removeprefix("test_"))
     name = f"{words[:24].strip('-')}-{secrets.token_hex(2)}"
-    cluster.request("POST", "/api/v1/namespaces", json={"metadata": {"name": name}})
-    cluster.wait(lambda: cluster.get("serviceaccounts", "default", name), "the namespace's service account")
+    cluster.create_namespace(name)
     yield name
 
     cluster.start_api_server()
     if request.node.stash.get(_FAILED, False):
         print(cluster.kubectl("get", "nodes"), cluster.describe(name), cluster.describe(Release.namespace), sep="\n")
-    # The namespace controller starts five seconds late, and the next test needs the GPUs now.
-    with contextlib.suppress(LookupError):
-        cluster.delete("trainingjobs", None, name)
-    cluster.delete("namespaces", name)
-    cluster.delete("pods", None, name, force=True)
-    cluster.restore()
-    cluster.kill_containers(name)
+    cluster.remove_namespace(name)
     for directory in (cluster.shared_dir, *map(cluster.local_dir, cluster.nodes)):
         for entry in directory.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

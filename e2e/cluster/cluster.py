@@ -1,5 +1,6 @@
 """A running cluster: its nodes' files, and the faults that can be put into it."""
 
+import contextlib
 import fcntl
 import json
 import time
@@ -7,7 +8,7 @@ import time
 import yaml
 
 from e2e.cluster import configs, images
-from e2e.cluster.client import Client, wait
+from e2e.cluster.client import Client, NotFound, wait
 from e2e.cluster.tools import run
 
 # Paths on a node, for hostPath volumes and chart values.
@@ -72,8 +73,18 @@ class Cluster(Client):
         self.on_node(found["spec"]["nodeName"], *kill)
         return now
 
-    def kill_containers(self, namespace):
-        """Kills what still runs of that namespace's pods: a kubelet gives even a force-deleted pod time to stop."""
+    def create_namespace(self, name):
+        self.request("POST", "/api/v1/namespaces", json={"metadata": {"name": name}})
+        wait(lambda: self.get("serviceaccounts", "default", name), "the namespace's service account")
+
+    def remove_namespace(self, namespace):
+        """Frees its GPUs and ports at once, and restores the cluster. The namespace controller would take seconds."""
+        self.delete("namespaces", namespace)
+        with contextlib.suppress(NotFound):
+            self.delete("trainingjobs", None, namespace)
+        self.delete("pods", None, namespace, force=True)
+        self.restore()
+        # A kubelet gives even a force-deleted pod time to stop.
         script = f"""
             running=$(ctr -n k8s.io tasks list | grep RUNNING)
             for id in $(ctr -n k8s.io containers list -q 'labels."io.kubernetes.pod.namespace"=={namespace}'); do

@@ -51,3 +51,8 @@ def _conda(prefix, *packages):
         shutil.rmtree(prefix, ignore_errors=True)
         run("micromamba", "create", "-y", "-q", "-p", prefix, "-c", "conda-forge", *packages, timeout=1200)
         finished.touch()
+
+
+if __name__ == "__main__":  # needs only the standard library, so CI runs it while pip is still at work
+    install_kubernetes()
+    install_python310()

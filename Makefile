@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+VENV := .venv/.installed
+LOCK := requirements-dev.txt
+TORCH := $(shell grep '^torch==' $(LOCK))
+
+export OMP_NUM_THREADS := 1
+
+.PHONY: test lint unit e2e demo soak venv lock
+.NOTPARALLEL:
+
+test: lint unit e2e
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: $(VENV)
+	$(BIN)/pytest tests -n 2 --dist loadfile --durations 10
+
+e2e: $(VENV)
+	$(BIN)/pytest e2e --durations 10
+
+demo: $(VENV)
+	$(BIN)/python -m e2e.demo
+
+soak: $(VENV)
+	$(BIN)/python -m e2e.soak
+
+venv: $(VENV)
+
+# PyPI's torch is a CUDA build of several gigabytes. Take one that pip has on disk, else PyTorch's CPU build.
+$(VENV): $(LOCK) pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and sys.exit(); sys.exit("$(LOCK) needs Python 3.11 or later: make PYTHON=...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --no-deps --no-index $(TORCH) 2>/dev/null || $(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	$(PIP) --no-deps --requirement $(LOCK)
+	$(PIP) --no-deps --editable .
+	touch $@
+
+# After a change to pyproject.toml. Keeps the pins that still fit.
+lock: $(VENV)
+	$(PIP) --editable '.[dev]'
+	{ echo '# Written by `make lock`.'; $(BIN)/python -m pip list --format freeze --exclude pip --exclude relight | sed 's/+cpu$$//'; } >$(LOCK)
