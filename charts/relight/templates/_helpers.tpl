@@ -1,5 +1,7 @@
 {{- define "relight.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- /* A values file makes a float of a tag that is all digits. */}}
+{{- .Values.image.repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
 {{- end }}
 
 {{- define "relight.labels" -}}
@@ -16,7 +18,12 @@ app.kubernetes.io/component: {{ . }}
 {{- end }}
 
 {{- define "relight.config" -}}
-{{ pick .Values "faults" "fabric" "quarantine" "prometheus" | toYaml }}
+{{- $config := pick .Values "faults" "fabric" "quarantine" "prometheus" | deepCopy }}
+{{- /* YAML and --set both read an unquoted True as a boolean. */}}
+{{- range $config.quarantine.nodeConditions }}
+{{- if hasKey . "status" }}{{ $_ := set . "status" (toString .status | title) }}{{ end }}
+{{- end }}
+{{- toYaml $config }}
 {{- end }}
 
 {{- define "relight.podAnnotations" -}}
