@@ -121,12 +121,13 @@ spec:
                     properties:
                       labels:
                         type: object
-                        additionalProperties: &id001
+                        additionalProperties:
                           type: string
                         description: The pods' labels.
                       annotations:
                         type: object
-                        additionalProperties: *id001
+                        additionalProperties:
+                          type: string
                         description: The pods' annotations.
                   spec:
                     type: object
@@ -152,12 +153,13 @@ spec:
                               description: The image. The trainer's needs Python 3.10 or later.
                             command:
                               type: array
-                              items: &id002
+                              items:
                                 type: string
                               description: What to run. The trainer must have one.
                             args:
                               type: array
-                              items: *id002
+                              items:
+                                type: string
                               description: Arguments to the command.
                           required:
                           - name
@@ -553,6 +555,9 @@ spec:
                     description: The link flap behind the last of them.
                   retriesSeen:
                     description: This generation's step retries that are recorded as incidents.
+                    type: integer
+                  timed:
+                    description: Incidents up to this number were cut short by a suspension, and get no recovery time.
                     type: integer
                   notBefore:
                     format: date-time

@@ -40,6 +40,16 @@ class JobSpec(Model):
     template: dict[str, Any]
     """A whole pod template. The trainer is the container named trainer, else the first."""
 
+    def launcher_settings(self) -> dict[str, object]:
+        """What the launcher needs of the spec, by the name of its variable after RELIGHT_."""
+        values = {
+            "PROCS": self.procs_per_node,
+            "FULL_NODES": self.nodes,
+            "CHECKPOINT_DIR": self.checkpoint and self.checkpoint.path,
+            "CHECKPOINT_INTERVAL": self.checkpoint and self.checkpoint.interval,
+        }
+        return {key: value for key, value in values.items() if value is not None}
+
 
 # These shape the pods, so they can change only while the job is suspended.
 POD_FIELDS = ("nodes", "procsPerNode", "checkpoint", "template")

@@ -13,6 +13,7 @@ MANAGED_LABEL = "app.kubernetes.io/managed-by"
 MANAGER = "relight"
 
 AVOID_ANNOTATION = f"{GROUP}/avoids"
+IDENTITY_ANNOTATION = f"{GROUP}/identity"
 FRESH_START_ANNOTATION = f"{GROUP}/start-without-checkpoint"
 DRILL_ANNOTATION = f"{GROUP}/drill"  # on a job: faults may be injected; on a node: synthetic signals
 

@@ -168,6 +168,8 @@ class Gang(Model):
     """The link flap behind the last of them."""
     retries_seen: int = 0
     """This generation's step retries that are recorded as incidents."""
+    timed: int = 0
+    """Incidents up to this number were cut short by a suspension, and get no recovery time."""
     not_before: Time | None = None
     """No start before this time, as a back-off or to let another job go first."""
     unplaced: int = 0
@@ -244,3 +246,6 @@ class JobStatus(Model):
 
     def condition(self, kind: str) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)
+
+    def unrecovered(self) -> list[Incident]:
+        return [each for each in self.incidents if each.recovery_seconds is None and each.number > self.gang.timed]

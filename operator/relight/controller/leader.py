@@ -1,0 +1,161 @@
+"""The replica that holds the lease: routes what it sees to each job's worker and to the node keeper."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from relight import wire
+from relight.controller import views
+from relight.controller.cache import Cache, job_uid_of
+from relight.controller.identity import Identity
+from relight.controller.kube import ApiError, Kube, Object
+from relight.controller.nodes import NodeKeeper
+from relight.controller.pods import Installation
+from relight.controller.worker import Worker
+from relight.faults import Library
+from relight.line import Line
+from relight.policy.snapshot import Node, Rival
+
+FORCE_DELETE_SECONDS = 10.0  # past a pod's grace period; on a dead node it would stay Terminating for ever
+_TICK_SECONDS = 0.25
+_FROZEN_SECONDS = 1.5
+
+log = logging.getLogger(__name__)
+
+
+class Leader:
+    def __init__(
+        self, *, kube: Kube, identity: Identity, site: Installation, namespace: str, holds_lease: Callable[[], bool]
+    ) -> None:
+        self.kube = kube
+        self.identity = identity
+        self.site = site
+        self.library = Library(site.settings.faults.overrides)
+        self.cache = Cache()
+        self.workers: dict[str, Worker] = {}
+        self.nodes: dict[str, Node] = {}
+        self.keeper = NodeKeeper(
+            kube=kube,
+            cache=self.cache,
+            settings=site.settings,
+            library=self.library,
+            namespace=namespace,
+            image=site.image,
+            pull_policy=site.pull_policy,
+            on_change=self._node_changed,
+        )
+        self.passes = self.errors = 0
+        self.pass_seconds = 0.0
+        self._holds_lease = holds_lease
+        self._primed = False
+        self._ticked_at = self._listening_since = time.time()
+        self._rivals: dict[Worker, Rival] = {}
+        self._leaving: dict[str, tuple[float, str]] = {}  # pod UID -> when to force it, and its path
+
+    @property
+    def acting(self) -> bool:
+        return self._primed and self._holds_lease()
+
+    @property
+    def listening_since(self) -> float:
+        """Silence counts only while we listen: not before the lease, and not while this process was starved."""
+        now = time.time()
+        return now if now - self._ticked_at > _FROZEN_SECONDS else self._listening_since
+
+    def count_pass(self, seconds: float) -> None:
+        self.passes += 1
+        self.pass_seconds += seconds
+
+    def rivals(self, of: Worker) -> list[Rival]:
+        return [rival for worker, rival in self._rivals.items() if worker is not of]
+
+    def saw_job(self, body: Object, *, gone: bool = False) -> None:
+        uid = body["metadata"]["uid"]
+        if not self.cache.put(self.cache.jobs, uid, body, gone=gone):
+            return
+        if gone:
+            if worker := self.workers.pop(uid, None):
+                worker.stop()
+        elif uid in self.workers:
+            self.workers[uid].job = body
+            self.workers[uid].wake()
+        else:
+            worker = self.workers[uid] = Worker(self, body)
+            for pod in self.cache.pods.get(uid, {}).values():
+                worker.pod_changed(pod, gone=False)
+
+    def saw_pod(self, body: Object, *, gone: bool = False) -> None:
+        metadata, job_uid = body["metadata"], job_uid_of(body)
+        if not self.cache.put_pod(body, gone=gone):
+            return
+        if gone:
+            self._leaving.pop(metadata["uid"], None)
+        elif grace := metadata.get("deletionGracePeriodSeconds"):
+            path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
+            self._leaving.setdefault(metadata["uid"], (time.time() + grace + FORCE_DELETE_SECONDS, path))
+        if worker := self.workers.get(job_uid):
+            worker.pod_changed(body, gone=gone)
+        elif not job_uid and (node := body["spec"].get("nodeName")):
+            self.keeper.changed(node)
+
+    def saw_node(self, body: Object, *, gone: bool = False) -> None:
+        name = body["metadata"]["name"]
+        body.get("status", {}).pop("images", None)
+        if self.cache.put(self.cache.nodes, name, body, gone=gone):
+            self.keeper.changed(name)
+            self._node_changed(name)
+
+    def _node_changed(self, name: str) -> None:
+        old, body = self.nodes.pop(name, None), self.cache.nodes.get(name)
+        if body is None:
+            return
+        new = self.nodes[name] = views.node_view(body, self.keeper.health.get(name))
+        if old is not None and new.health != old.health:
+            for worker in self.workers.values():
+                if any(pod.node == name for pod in worker.pods.values()):
+                    worker.wake()
+
+    async def serve(self, hello: wire.Hello, line: Line) -> None:
+        if self.acting and (worker := self.workers.get(hello.job_uid)):
+            await worker.serve(hello, line)
+
+    async def run(self) -> None:
+        """Call once the cache is full."""
+        self._ticked_at = self._listening_since = time.time()
+        self._primed = True
+        for worker in self.workers.values():
+            worker.wake()
+        await asyncio.gather(self.keeper.run(), self._keep_time(), self._keep_lines(), self._force_deletions())
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._listening_since = self.listening_since if self.acting else time.time()
+            self._ticked_at = time.time()
+            self._rivals = {
+                worker: Rival(
+                    name=uid, created_at=views.created_at(worker.job), unplaced=gang.unplaced, since=gang.unplaced_since
+                )
+                for uid, worker in self.workers.items()
+                if (gang := worker.record.status.gang).unplaced_since is not None
+            }
+
+    async def _keep_lines(self) -> None:
+        while True:
+            await asyncio.sleep(wire.KEEPALIVE_SECONDS)
+            for worker in self.workers.values():
+                for line in worker.lines.values():
+                    # Once the lease has lapsed, launchers should be looking for the next leader.
+                    line.keep_alive() if self.acting else line.close()
+
+    async def _force_deletions(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for uid, (due, path) in list(self._leaving.items()):
+                if time.time() >= due:
+                    with contextlib.suppress(ApiError):
+                        await self.kube.delete(path, {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})
+                        self._leaving.pop(uid, None)
+                        log.info("Force-deleted %s, which its node did not finish", path)

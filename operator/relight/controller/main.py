@@ -1,0 +1,125 @@
+"""Starts an operator replica: it stands by, leads once it has the lease, and exits when it loses it."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import kopf
+from kubernetes.aio import client, config
+
+from relight.api import settings
+from relight.controller import channel, identity, watches, web
+from relight.controller.kube import ApiError, Kube
+from relight.controller.leader import Leader
+from relight.controller.lease import Lease
+from relight.controller.pods import Installation
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+async def _configuration(kubeconfig: str | None) -> Any:
+    configuration = client.Configuration()
+    if kubeconfig:
+        await config.load_kube_config(kubeconfig, client_configuration=configuration)
+    else:
+        config.load_incluster_config(configuration)
+    return configuration
+
+
+async def _login(kubeconfig: str | None) -> kopf.ConnectionInfo:
+    """Reads the credentials afresh: kopf asks again when a token has expired."""
+    found = await _configuration(kubeconfig)
+    header = await found.get_api_key_with_prefix("BearerToken")
+    return kopf.ConnectionInfo(
+        server=found.host,
+        ca_path=found.ssl_ca_cert,
+        token=header.partition(" ")[2] if header else None,
+        certificate_path=found.cert_file,
+        private_key_path=found.key_file,
+    )
+
+
+async def _patiently(request: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        try:
+            return await request()
+        except ApiError as error:
+            log.warning("Waiting for the API server: %s", error)
+            await asyncio.sleep(1)
+
+
+async def _lead(leader: Leader, kubeconfig: str | None, on_signals: Callable[[], None]) -> None:
+    ready = asyncio.Event()
+
+    async def act() -> None:
+        await ready.wait()
+        on_signals()  # kopf has just taken them for itself
+        await _patiently(partial(watches.resync, leader))
+        await asyncio.gather(leader.run(), watches.keep_in_sync(leader))
+
+    await _first(watches.watch(leader, partial(_login, kubeconfig), ready), act())
+
+
+async def _first(*work: Awaitable[object]) -> None:
+    done, _ = await asyncio.wait(map(asyncio.ensure_future, work), return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
+
+
+async def _run(kubeconfig: str | None, host: str | None) -> NoReturn:
+    namespace, stopping = os.environ["RELIGHT_NAMESPACE"], asyncio.Event()
+
+    def on_signals() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+    # The lease has connections of its own, so that a burst of pod writes cannot delay a renewal.
+    unfenced = Kube(client.ApiClient(await _configuration(kubeconfig)))
+    lease = Lease(unfenced, namespace=namespace, holder=os.environ["RELIGHT_POD_NAME"])
+    ours = await _patiently(partial(identity.load_or_create, unfenced, namespace))
+    site = Installation(
+        channel=os.environ["RELIGHT_CHANNEL"],
+        image=os.environ["RELIGHT_IMAGE"],
+        pull_policy=os.environ.get("RELIGHT_IMAGE_PULL_POLICY", "IfNotPresent"),
+        fingerprint=ours.fingerprint,
+        settings=settings.load(),
+    )
+    kube = Kube(client.ApiClient(await _configuration(kubeconfig)), may_write=lease.held)
+    leader = Leader(kube=kube, identity=ours, site=site, namespace=namespace, holds_lease=lease.held)
+    launchers = channel.Channel(ours, leader.serve)
+    await web.serve(leader, launchers, host, web.PORT)
+
+    async def campaign() -> None:
+        await lease.acquire()
+        log.info("This replica leads")
+        # A standby keeps the port closed: a refusal costs a launcher less than a handshake.
+        await launchers.open(host)
+        await _first(lease.keep(), _lead(leader, kubeconfig, on_signals))
+        log.error("This replica no longer leads")
+
+    on_signals()
+    gc.freeze()
+    try:
+        await _first(stopping.wait(), campaign())
+    except Exception:
+        log.exception("The operator failed")
+    await lease.release()
+    # All that matters is in the API server, and an orderly end of every task would only delay the next leader.
+    os._exit(0 if stopping.is_set() else 1)
+
+
+def run(*, kubeconfig: str | None = None, host: str | None = None) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for noisy in ("kopf", "httpx"):
+        logging.getLogger(noisy).setLevel(logging.WARNING)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # one for each launcher
+    asyncio.run(_run(kubeconfig, host))

@@ -1,0 +1,88 @@
+"""Reads Pods and Nodes into what the policy is shown."""
+
+from relight.api import names
+from relight.api.base import parse_time
+from relight.api.job import trainer_of
+from relight.controller.kube import Object
+from relight.policy import causes
+from relight.policy.health import NodeHealth
+from relight.policy.snapshot import Exit, Node, Pod
+
+_ROUTINE_WAITS = {"ContainerCreating", "PodInitializing"}
+_SHUTDOWN_REASONS = {"Terminated", "NodeShutdown", "Shutdown"}
+_KILLED = 137
+
+
+def _conditions(body: Object) -> dict[str, Object]:
+    return {each["type"]: each for each in body.get("status", {}).get("conditions", [])}
+
+
+def created_at(body: Object) -> float:
+    return float(parse_time(body["metadata"]["creationTimestamp"]))
+
+
+def node_view(body: Object, health: NodeHealth | None) -> Node:
+    ready = _conditions(body).get("Ready", {})
+    return Node(
+        ready=ready.get("status") == "True",
+        ready_since=parse_time(ready.get("lastTransitionTime") or 0.0),
+        schedulable=not body.get("spec", {}).get("unschedulable", False),
+        labels=body["metadata"].get("labels", {}),
+        health=health or NodeHealth(),
+    )
+
+
+def pod_view(body: Object, before: Pod | None, now: float) -> Pod:
+    """The kubelet's times are whole seconds on another clock, so we note when we first saw a change instead."""
+    metadata, status = body["metadata"], body.get("status", {})
+    scheduled = _conditions(body).get("PodScheduled", {})
+    trainer = trainer_of(body["spec"])["name"]
+    states = {each["name"]: each.get("state", {}) for each in status.get("containerStatuses", [])}
+    setups = [each.get("state", {}) for each in status.get("initContainerStatuses", [])]
+    waits = [each["waiting"] for each in (*setups, *states.values()) if "waiting" in each]
+    if scheduled.get("reason") == "SchedulingGated":
+        waits.append(scheduled)
+    wait = next((each for each in waits if each.get("reason") not in _ROUTINE_WAITS), None)
+    running = "running" in states.get(trainer, {})
+    end = _exit(status, states.get(trainer, {}), setups, before.exit.at if before and before.exit else now)
+    avoided = metadata.get("annotations", {}).get(names.AVOID_ANNOTATION, "")
+    return Pod(
+        serial=int(metadata["labels"][names.SERIAL_LABEL]),
+        name=metadata["name"],
+        created_at=created_at(body),
+        node=body["spec"].get("nodeName"),
+        unschedulable=(scheduled.get("message") or "no node fits")
+        if scheduled.get("reason") == "Unschedulable"
+        else "",
+        waiting=f"{wait.get('reason')}: {wait.get('message', '')}" if wait else "",
+        running_since=((before and before.running_since) or now) if running else None,
+        exit=end,
+        deleted_at=((before and before.deleted_at) or now) if "deletionTimestamp" in metadata else None,
+        disruption=_disruption(body),
+        lingers=end is not None and any("running" in each for each in states.values()),
+        avoids=frozenset(avoided.split()),
+    )
+
+
+def _exit(status: Object, trainer: Object, setups: list[Object], at: float) -> Exit | None:
+    ended = trainer.get("terminated")
+    if ended is None and status.get("phase") == "Failed":
+        # An init container failed, or the kubelet turned the pod away.
+        failed = (each["terminated"] for each in setups if each.get("terminated", {}).get("exitCode"))
+        ended = next(failed, status)
+    if ended is None:
+        return None
+    return Exit(
+        code=ended.get("exitCode", _KILLED), at=at, reason=ended.get("reason", ""), message=ended.get("message", "")
+    )
+
+
+def _disruption(body: Object) -> str:
+    reason = body.get("status", {}).get("reason")
+    target = _conditions(body).get("DisruptionTarget", {})
+    targeted = target.get("status") == "True"
+    if reason in _SHUTDOWN_REASONS or (targeted and "shutdown" in target.get("message", "")):
+        return causes.NODE_SHUTDOWN
+    if targeted and target.get("reason") == "PreemptionByScheduler":
+        return causes.PREEMPTION
+    return causes.EVICTION if targeted or reason == "Evicted" else ""

@@ -1,0 +1,97 @@
+"""All of kopf's wiring. Events only update the cache: no finalizers, annotations or handler state."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import kopf
+
+from relight.api import names
+from relight.controller.cache import version_of
+from relight.controller.kube import ApiError, Object
+from relight.controller.leader import Leader
+
+RESYNC_SECONDS = 60.0
+_PODS = f"{names.MANAGED_LABEL}={names.MANAGER}"
+_PAGE = "250"
+
+log = logging.getLogger(__name__)
+
+
+class _Saw(Protocol):
+    def __call__(self, body: Object, *, gone: bool = False) -> None: ...
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True
+    settings.persistence.progress_storage = kopf.AnnotationsProgressStorage(prefix=names.GROUP)
+    settings.persistence.diffbase_storage = kopf.AnnotationsDiffBaseStorage(prefix=names.GROUP)
+    settings.watching.label_selectors["", "v1", "pods"] = _PODS
+    settings.watching.chunk_size = int(_PAGE)
+    settings.watching.inactivity_timeout = 20
+    settings.watching.connect_timeout = settings.networking.connect_timeout = 3
+    settings.networking.request_timeout = 30
+    settings.networking.error_backoffs = [1.0] * 120
+    settings.execution.default_backoff = 2
+    return settings
+
+
+async def watch(leader: Leader, login: Callable[[], Any], ready: asyncio.Event) -> None:
+    """`login` is a coroutine function that gives kopf its ConnectionInfo."""
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.login(registry=registry)
+    async def log_in(**_: Any) -> Any:
+        return await login()
+
+    def follow(group: str, version: str, plural: str, saw: _Saw) -> None:
+        @kopf.on.event(group, version, plural, id=plural, registry=registry)
+        async def on_event(event: Any, **_: Any) -> None:
+            saw(event["object"], gone=event["type"] == "DELETED")
+
+    follow(names.GROUP, names.VERSION, names.PLURAL, leader.saw_job)
+    follow("", "v1", "pods", leader.saw_pod)
+    follow("", "v1", "nodes", leader.saw_node)
+    await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True, ready_flag=ready)
+
+
+async def resync(leader: Leader) -> None:
+    """Lists everything. A watch that expired tells of no deletions, so this is also what removes those objects."""
+    cache = leader.cache
+    await _list(leader, "/api/v1/nodes", leader.saw_node, cache.nodes.values)
+    pods = lambda: (pod for group in cache.pods.values() for pod in group.values())  # noqa: E731
+    await _list(leader, "/api/v1/pods", leader.saw_pod, pods, labelSelector=_PODS)
+    await _list(leader, f"/apis/{names.GROUP}/{names.VERSION}/{names.PLURAL}", leader.saw_job, cache.jobs.values)
+
+
+async def keep_in_sync(leader: Leader) -> None:
+    clock = asyncio.get_running_loop().time
+    synced_at = clock()
+    while True:
+        await asyncio.sleep(1)
+        if not leader.acting:
+            synced_at = -RESYNC_SECONDS  # the API server is away, and our watches may not survive that
+        elif clock() > synced_at + RESYNC_SECONDS:
+            try:
+                await resync(leader)
+                synced_at = clock()
+            except ApiError as error:
+                log.warning("Cannot list: %s", error)
+
+
+async def _list(leader: Leader, path: str, saw: _Saw, cached: Callable[[], Iterable[Object]], **query: str) -> None:
+    listed = set()
+    while True:
+        page = await leader.kube.get(path, limit=_PAGE, **query)
+        for body in page["items"]:
+            listed.add(body["metadata"]["uid"])
+            saw(body)
+        if not page["metadata"].get("continue"):
+            break
+        query["continue"] = page["metadata"]["continue"]
+    for body in list(cached()):
+        if body["metadata"]["uid"] not in listed and version_of(body) <= version_of(page):
+            saw(body, gone=True)

@@ -1,0 +1,15 @@
+"""The causes that the policy finds by itself. The fault-mode library has the others."""
+
+EVICTION = "eviction"
+PREEMPTION = "preemption"
+NODE_SHUTDOWN = "node-shutdown"
+POD_DELETED = "pod-deleted"
+LAUNCHER_LOST = "launcher-lost"
+NODE_LOST = "node-lost"
+KILLED = "killed"
+RESTART_TIMEOUT = "restart-timeout"
+STALL = "stall"
+STRAGGLER = "straggler"
+NON_FINITE_LOSS = "non-finite-loss"
+
+OWN = frozenset(value for name, value in list(globals().items()) if name.isupper())
