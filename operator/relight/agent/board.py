@@ -49,7 +49,7 @@ class Board:
         self._gpus = Gpus(state.gpus)
         self._memory_watch = MemoryWatch()
         self._link_report = self.links.report()
-        self._first_reading = state.cursor.position < 0
+        self._first_reading = not state.links
         self._signals: dict[str, dict[tuple[str, str], Signal]] = {name: {} for name in CONDITIONS}
         for signal in state.signals:
             self._table(library.mode(signal.mode))[signal.mode, signal.device] = signal
@@ -79,9 +79,9 @@ class Board:
                 self.log_error = error
                 self._note(Change.NEWS)
 
-    def post_ports(self, ports: Sequence[Port], now: float) -> None:
+    def post_ports(self, ports: Sequence[Port], on_bus: Sequence[str], now: float) -> None:
         with self.changed:
-            self.links.sampled(ports, now)
+            self.links.sampled(ports, on_bus, now)
             for mode, name, evidence in self.links.states():
                 self._holds(mode, name, evidence, now)
             self._check_links()
@@ -173,7 +173,7 @@ class Board:
                 news = Change.NOTE
             elif active is None and at - signal.at < QUIET_SECONDS:
                 news = Change.REPEAT
-            # The line of a burst's start says most, and assigning to a model is slow enough to show in a storm.
+            # A burst keeps its first line. Assigning to a model's fields one by one is slow enough to show in a storm.
             update = {
                 "sequence": max(position, signal.sequence + 1),
                 "count": signal.count + 1,

@@ -1,7 +1,7 @@
 """Keeps the history of the links that have been up, from kernel lines and sysfs, and tells which carry training."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from relight.agent.ports import LOSS_COUNTERS, Port, is_named
 from relight.agent.state import Fall, LinkState
@@ -46,11 +46,11 @@ class Links:
             elif not link.up and now - (link.changed_at or 0) > OLD_FALL_SECONDS:
                 del self._known[name]
 
-    def sampled(self, ports: Sequence[Port], now: float) -> None:
+    def sampled(self, ports: Sequence[Port], on_bus: Collection[str], now: float) -> None:
         earlier, self.ports = self.ports, {port.name: port for port in ports}
         for name in earlier.keys() - self.ports.keys():
             del self._history[name]
-            self._left(name, earlier[name], now)
+            self._left(earlier[name], on_bus, now)
         for port in ports:
             history = self._history.setdefault(port.name, deque())
             history.append((now, port))
@@ -96,7 +96,7 @@ class Links:
     def bytes_per_second(self) -> float | None:
         """Sent and received over the training links, between the last two readings."""
         rates = []
-        for history in (self._history.get(name, ()) for name in self._training()):
+        for history in (self._history.get(name, deque()) for name in self._training()):
             if len(history) > 1:
                 (start, first), (end, last) = history[-2], history[-1]
                 before, after = _rdma_bytes(first), _rdma_bytes(last)
@@ -123,11 +123,12 @@ class Links:
                 return port.name
         return next((name for name, link in self._known.items() if device in link.aliases), device)
 
-    def _left(self, name: str, port: Port, now: float) -> None:
-        """A card whose cable is pulled can leave the PCI bus. An interface that is renamed only seems to."""
-        if port.rdma and any(each.rdma == port.rdma for each in self.ports.values()):
-            self._known.pop(name, None)
-        elif (link := self._known.get(name)) and link.up:
+    def _left(self, port: Port, on_bus: Collection[str], now: float) -> None:
+        """A card whose cable is pulled can leave the PCI bus. A port renamed or given to a pod only seems to."""
+        link = self._known.get(port.name)
+        if port.address in on_bus or (port.rdma and any(each.rdma == port.rdma for each in self.ports.values())):
+            self._known.pop(port.name, None)
+        elif link and link.up:
             _fall(link, "sysfs", now)
             _set(link, False, now)
 

@@ -15,7 +15,7 @@ from relight.agent.kube import NodeClient
 from relight.agent.memory import read_memory
 from relight.agent.metrics import AgentCollector, readings
 from relight.agent.nvml import Nvml
-from relight.agent.ports import has_gb10, read_ports
+from relight.agent.ports import has_gb10, pci_addresses, read_ports
 from relight.agent.reporter import Reporter
 from relight.agent.server import Routes, make_server
 from relight.api.settings import Settings
@@ -108,7 +108,7 @@ class Agent:
 
     def _read_ports(self) -> None:
         while not self.stop.is_set():
-            self._board.post_ports(read_ports(self._sysfs, self._named), time.time())
+            self._board.post_ports(read_ports(self._sysfs, self._named), pci_addresses(self._sysfs), time.time())
             self._ports_read.set()
             self.stop.wait(PORT_SECONDS)
 

@@ -15,8 +15,7 @@ class Change(Enum):
 
 # The least time between writes for one kind of change: at first, and in a long storm.
 _GAPS = {Change.GRAVE: (0.25, 2.0), Change.NEWS: (1.0, 4.0)}
-_BURST_SECONDS = 30.0
-_NOTE_SECONDS = 60.0
+_BURST_SECONDS = 20.0
 
 
 class Pacer:
@@ -47,7 +46,7 @@ class Pacer:
 
     def _due(self, change: Change) -> float:
         if change is Change.NOTE:
-            return self._last_write + _NOTE_SECONDS
+            return self._last_write + _BURST_SECONDS
         if change is Change.REPEAT:
             after_burst = max(self._repeated_at + QUIET_SECONDS, self._last_write + 2 * QUIET_SECONDS)
             return min(after_burst, self._last_write + _BURST_SECONDS)

@@ -52,6 +52,10 @@ def read_ports(sysfs: Path, named: Sequence[str]) -> list[Port]:
     return ports
 
 
+def pci_addresses(sysfs: Path) -> list[str]:
+    return _list(f"{sysfs}/bus/pci/devices")
+
+
 def has_gb10(sysfs: Path) -> bool:
     bus = f"{sysfs}/bus/pci/devices"
     return any((_text(f"{bus}/{each}/vendor"), _text(f"{bus}/{each}/device")) == _GB10 for each in _list(bus))

@@ -18,7 +18,8 @@ class Cursor(Model):
 
     position: int = -1  # a record's sequence number; in a file, the bytes read from it and from those before it
     offset: int = 0  # in the present file
-    before: str = ""  # the bytes before the offset, in hex, which tell whether it is still the same file
+    # The bytes before the offset, in hex, which tell whether it is still the same file.
+    before: str = Field(default="", pattern="^([0-9a-f]{2})*$")
 
 
 class Fall(Model):

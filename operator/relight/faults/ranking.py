@@ -36,19 +36,20 @@ def root_cause_first(events: Sequence[Event], row: Callable[[str], Finding]) -> 
 
 
 def _outlived(event: Event, later: Sequence[Event]) -> bool:
-    """A process dies once, so a plain exception was caught if its process went on to raise another."""
-    if event.finding.kind != "python" or event.certain:
+    """A process dies once, so what came before the exception that ended it was caught, or only a remark."""
+    finding = event.finding
+    remark = not event.raised and finding.blame == "application" and finding.kind not in ("script", "network")
+    if event.kernel or event.certain or not (remark or finding.kind == "python"):
         return False
-    return any(
-        other.raised
-        and other.finding.kind != "exit"
-        # Without a prefix, the victim may be another rank that writes to the same log.
-        and (
-            (other.source == event.source and not other.finding.victim and other.finding.kind != "rendezvous")
-            or other.source.startswith(f"{event.source} [rank".lstrip())
-        )
-        for other in later
-    )
+    for other in later:
+        last = other.finding
+        if not other.raised or last.kind == "exit" or last.mode == finding.mode or (remark and last.mode in _VAGUE):
+            continue
+        # With no rank in the prefix, one who lost a peer may be another rank that writes to the same log.
+        own = remark or last.kind not in ("network", "collective", "rendezvous")
+        if (own and other.source == event.source) or other.source.startswith(f"{event.source} [rank".lstrip()):
+            return True
+    return False
 
 
 def _depth(finding: Finding, *, kernel: bool, survived: bool) -> int:
@@ -57,7 +58,7 @@ def _depth(finding: Finding, *, kernel: bool, survived: bool) -> int:
     tests = (
         kernel and finding.blame == "node" and not follows,
         kernel and finding.blame == "node",
-        not kernel and finding.blame == "node",
+        not kernel and not survived and finding.blame == "node",
         kernel and finding.tier == "Process" and not follows,
         kernel and finding.tier == "Process",
         not kernel and not survived and finding.blame == "application",

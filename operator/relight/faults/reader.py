@@ -74,21 +74,19 @@ class Reader:
         for start in (*lines.candidates(block), len(block)):
             while self._ahead and position < start:
                 position = self._take(block, position)
-            if position - lines.MAX_LINE // 4 <= start < len(block) and (
-                start >= position or block[position - 1] != 10
-            ):
+            if position <= start < len(block):
                 if start > position:
                     self._message, self._recent = None, []
                 position = self._take(block, start)
 
     def _take(self, block: bytes, start: int) -> int:
-        end = block.find(b"\n", start, start + lines.MAX_LINE) + 1 or start + lines.MAX_LINE
+        end = block.index(b"\n", start) + 1
         text = COLOURS.sub("", block[start:end].decode(errors="replace")).rstrip()
         if text:
             self._ahead = max(0, self._ahead - 1)
             if not (self._kernel and self._kernel_line(text)):
                 self._trainer_line(text)
-        return min(end, len(block))
+        return end
 
     def _kernel_line(self, text: str) -> bool:
         found = kernel_mode(text)

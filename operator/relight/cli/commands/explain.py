@@ -71,6 +71,8 @@ def _chunks(file: BinaryIO) -> Iterator[bytes]:
             os.set_blocking(descriptor, True)
             continue
         if not chunk:
+            if first:
+                typer.echo("relight explain: the log is empty", err=True)
             return
         if first and chunk.startswith(_ARCHIVES):
             raise ValueError(
