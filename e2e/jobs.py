@@ -7,6 +7,7 @@ from e2e.cluster import images
 from e2e.cluster.cluster import LOCAL_PATH, SHARED_PATH
 
 TRAINER = Path(__file__).parents[1] / "tests/local/trainer.py"
+RUN_TRAINER = Path(__file__).with_name("run_trainer.py")
 XID_79 = "NVRM: Xid (PCI:000f:01:00): 79, pid=4242, name=python, GPU has fallen off the bus."
 
 
@@ -30,6 +31,12 @@ def manifest(name="job", *arguments, command=None, image=images.TRAINER, gpu=Tru
         "metadata": {"name": name},
         "spec": {"nodes": 2, "checkpoint": {"path": "/ckpt"}, "template": template} | spec,
     }
+
+
+def leader(cluster):
+    """The operator pod that holds the lease."""
+    holder = cluster.get("leases", "relight-operator", "relight-system")["spec"]["holderIdentity"]
+    return cluster.get("pods", holder or "none", "relight-system")
 
 
 class Job:

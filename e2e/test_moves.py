@@ -1,0 +1,105 @@
+"""Pods that are taken away, and nodes that vanish."""
+
+import re
+import time
+
+from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest
+
+
+def resumed_from(job, node_rank=0):
+    return int(re.findall(r"from=(\d+)", job.log(node_rank))[-1])
+
+
+def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_budget(cluster, relight, namespace):
+    body = manifest("job", "--checkpoint-every", 10_000, maxRestarts=0)
+    job = Job(cluster, namespace, body, RUN_TRAINER)
+    job.wait_for_step(5)
+
+    drained = job.node(0)
+    cluster.kubectl("drain", drained, "--pod-selector=relight.dev/job")
+    job.wait_for_recovery(1)
+    cluster.kubectl("uncordon", drained)
+
+    priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "e2e"}, "value": 9}
+    urgent = job.pod(1)["spec"]["containers"][0]
+    spec = {
+        "priorityClassName": "e2e",
+        "nodeSelector": {"kubernetes.io/hostname": job.node(1)},
+        "restartPolicy": "Never",
+        "containers": [{"name": "urgent", "command": ["true"]} | {key: urgent[key] for key in ("image", "resources")}],
+    }
+    cluster.apply(
+        priority, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "urgent"}, "spec": spec}, namespace=namespace
+    )
+    job.wait_for_recovery(2)
+
+    cluster.signal(job.pod_name(0), namespace, 1, "KILL")
+    job.wait_for_recovery(3)
+    status = job.status
+    assert [(each["cause"], each["stepsLost"]) for each in status["incidents"]] == [
+        ("eviction", 0),
+        ("preemption", 0),
+        ("launcher-lost", 0),
+    ]
+    assert not any(node["spec"].get("unschedulable") for node in cluster.list("nodes"))
+
+    reached = job.steps()[-1][0]
+    job.change(suspend=True)
+    cluster.kubectl("wait", "--for=condition=Suspended", "trainingjob/job", "-n", namespace)
+    cluster.wait(lambda: not job.pods(), "the pods to go")
+    job.change(suspend=False)
+    status = job.wait_for_training()
+    assert resumed_from(job) >= reached
+    assert (len(status["incidents"]), status["ledger"]["seconds"]["suspended"] > 0) == (3, True)
+
+
+def test_a_cut_node_is_replaced_by_a_spare_and_fenced_when_it_returns(cluster, relight, namespace):
+    # The operator keeps a node to itself here. Losing it with a rank is a test of its own.
+    ours = leader(cluster)["spec"]["nodeName"]
+    cluster.kubectl("cordon", ours)
+    job = Job(cluster, namespace, manifest(spares=1, minNodes=1, local=True), RUN_TRAINER)
+    job.wait_for_step(25)
+    cluster.wait(lambda: relight.metrics().value("relight_operator_launchers") == 3, "the spare")
+
+    # Only the path to the operator: the other node still reaches it, so nothing happens.
+    cluster.block(job.node(1), ports=[7443])
+    cluster.wait(lambda: relight.metrics().value("relight_operator_launchers") == 3, "the leader to still count it")
+    job.wait_for_more_steps(80)
+    assert (job.status["gang"]["generation"], job.status["incidents"]) == (1, [])
+    cluster.unblock(job.node(1))
+    job.wait_for_more_steps(30)
+
+    lost, lost_pod, spare = job.node(0), job.pod_name(0), job.status["gang"]["pods"][2]
+    cluster.cut(lost)
+    incident = job.wait_for_recovery(1)
+    assert (incident["cause"], incident["node"], incident["stepsLost"]) == ("node-lost", lost, 0)
+    assert job.status["gang"]["ranks"][0] == spare
+    names = lambda: [pod["metadata"]["name"] for pod in job.pods().values()]  # noqa: E731
+    cluster.wait(lambda: lost_pod not in names(), "the lost pod to be force-deleted")
+
+    # No spare is left, so the next loss shrinks the job. It grows again onto the node that the operator had.
+    cluster.log_kernel(job.node(1), XID_79)
+    job.wait_for_recovery(2)
+    assert (len(job.status["gang"]["ranks"]), job.condition("Running")["reason"]) == (1, "Shrunk")
+    generation = job.status["gang"]["generation"]
+    cluster.mend(lost)
+    cluster.kubectl("uncordon", ours)
+    cluster.wait(lambda: "train.py" not in cluster.on_node(lost, "ps", "-eo", "args"), "the old ranks to be stopped")
+    status = job.wait(lambda status: len(status["gang"]["ranks"]) == 2 and status["gang"]["stepping"], "growth")
+    assert (status["gang"]["generation"], status["totals"]["stepsLost"], status["budget"]["used"]) == (
+        generation + 1,
+        0,
+        0,
+    )
+
+
+def test_a_power_cycle_of_the_whole_cluster_spends_no_budget(cluster, relight, namespace):
+    job = Job(cluster, namespace, manifest(maxRestarts=0, local=True), RUN_TRAINER)
+    job.wait_for_step(45)
+    lost_at = time.time()
+    cluster.power_cycle()
+    incident = job.wait_for_recovery(1, timeout=180)
+    assert (incident["blame"], job.status["budget"]["used"]) == ("infrastructure", 0)
+    assert resumed_from(job) >= 20
+    assert job.steps()[0][1] > lost_at
+    relight.wait_until_ready()

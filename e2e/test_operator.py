@@ -1,0 +1,89 @@
+"""The operator is safe to lose."""
+
+import shutil
+
+import yaml
+
+from e2e.cluster.release import CHART
+from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest
+
+
+def kill_leader(cluster):
+    """With no chance to hand over. Its container starts again after the kubelet's back-off."""
+    pod = leader(cluster)["metadata"]["name"]
+    cluster.signal(pod, "relight-system", 1, "KILL")
+    return pod
+
+
+def assert_undisturbed(job, generation):
+    job.wait_for_more_steps()
+    assert job.status["gang"]["generation"] == generation
+    assert job.log().count("start rank=") == 1
+
+
+def test_a_recovery_completes_once_though_the_operator_is_killed_at_each_stage(cluster, relight, namespace):
+    job = Job(cluster, namespace, manifest())
+    job.wait_for_step(10)
+    bad = job.node(1)
+
+    def replace_leader():
+        cluster.delete("pods", kill_leader(cluster), "relight-system", force=True)
+
+    replace_leader()  # before it has heard of the fault
+    cluster.log_kernel(bad, XID_79)
+    job.wait(lambda status: status["gang"]["generation"] == 2, "the decision")
+    replace_leader()  # with the decision stored, and the new pod not yet ready
+    job.wait(lambda status: "startedAt" in status["gang"], "the start")
+    replace_leader()  # before the first step
+    job.wait_for_recovery(1)
+    status = job.status
+    assert (status["gang"]["generation"], status["restarts"], status["totals"]["faults"]) == (2, 1, {"xid-79": 1})
+    assert (status["gang"]["ranks"], job.log().count("start rank=")) == ([1, 3], 2)
+    relight.wait_until_ready()
+    cluster.wait(lambda: relight.metrics().value("relight_faults_total", namespace=namespace) == 1, "one exporter")
+    assert relight.metrics().value("relight_operator_leader") == 1
+
+
+def test_training_goes_on_through_an_outage_an_upgrade_and_a_reinstall(cluster, relight, namespace, tmp_path):
+    job = Job(cluster, namespace, manifest(spares=1), RUN_TRAINER)
+    job.wait_for_step(5)
+    ghost = Job(cluster, namespace, manifest("ghost", suspend=True))
+    ghost.wait_for_phase("Suspended")
+
+    # A restarted API server has no history, so every watch expires, and no watch tells of this deletion.
+    cluster.stop_api_server()
+    cluster.start_api_server()
+    cluster.delete("trainingjobs", "ghost", namespace)
+    cluster.wait(lambda: relight.metrics().value("relight_job_step", training_job="job"), "a leader", 90)
+    cluster.wait(lambda: not relight.metrics().select("relight_job_phase", training_job="ghost"), "the ghost to go", 90)
+    assert_undisturbed(job, 1)
+
+    relight.uninstall()
+    assert_undisturbed(job, 1)
+    Job(cluster, namespace, manifest("deletable"))
+    cluster.delete("trainingjobs", "deletable", namespace)
+    relight.install()
+
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    crd = yaml.safe_load((chart / "templates/crd.yaml").read_text())
+    crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["new"] = {
+        "type": "string"
+    }
+    (chart / "templates/crd.yaml").write_text(yaml.safe_dump(crd))
+    before = leader(cluster)["metadata"]["name"]
+    try:
+        relight.install({"quarantine": {"quietPeriod": "11m"}}, chart=chart)
+        job.change(new="kept")
+        assert cluster.get("trainingjobs", "job", namespace)["spec"]["new"] == "kept"
+        cluster.wait(lambda: relight.metrics().value("relight_operator_launchers") == 3, "the launchers to return")
+        assert leader(cluster)["metadata"]["name"] != before
+        assert_undisturbed(job, 1)
+
+        # The worst node to lose: the leader's, where it has a rank.
+        rank = next((each for each in (0, 1) if job.node(each) == leader(cluster)["spec"]["nodeName"]), 0)
+        cluster.cut(job.node(rank))
+        incident = job.wait_for_recovery(1)
+        assert (incident["cause"], incident["stepsLost"], job.status["totals"]["incidents"]) == ("node-lost", 0, 1)
+    finally:
+        cluster.restore()
+        relight.install()
