@@ -20,6 +20,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_MESSAGES_PER_SECOND = 50
 MAX_LOG_CHARS = 8000
 MAX_SERIES_POINTS = 500
+MAX_DUMP_ENTRIES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +102,7 @@ class Progress:
 class Rank:
     rank: int
     steps: int = 0
-    busy_seconds: float | None = None  # of a recent step, outside collectives
+    busy_seconds: float | None = None  # outside collectives: what three in four recent steps took at least
     stopped_since: float | None = None  # by SIGSTOP or a debugger
     quiet_until: float | None = None  # the script marked a long quiet phase
     quiet_label: str = ""
@@ -120,11 +121,14 @@ class Checkpoints:
 @dataclass(frozen=True, kw_only=True)
 class RankEvidence:
     rank: int
-    state: str = ""  # as in /proc/PID/stat
+    state: str = ""  # as in /proc/PID/stat; X for a rank that has exited
     cpu: float = 0.0  # cores in use by the rank and its children while we looked
     io_rate: float = 0.0  # bytes a second, likewise
     stack: str = ""  # Python stacks, the main thread first
-    dump: dict[str, Any] | None = None  # the end of the flight recorder
+    dump: dict[str, Any] | None = None  # the end of the flight recorder of Gloo and other CPU backends
+    nccl_dump: dict[str, Any] | None = None  # and of NCCL's, which is a separate one
+    page_faults: float = 0.0  # a second
+    holds_gil: bool = False  # no other Python thread got to run while we waited
 
 
 @dataclass(frozen=True, kw_only=True)

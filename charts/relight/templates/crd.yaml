@@ -106,9 +106,68 @@ spec:
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
-                    description: Restart after this long with no step, such as 2m.
+                    description: Restart after this long with no step, such as 2m, whatever the ranks are doing. By default
+                      evidence decides.
+                  startupTimeout:
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    description: Restart after this long with no first step. By default 1h, or 5m in which no rank does anything.
                 type: object
                 description: When a job that makes no steps is restarted.
+                x-kubernetes-validations:
+                - rule: '!has(self.timeout) || duration(self.timeout) >= duration(''1s'')'
+                  message: timeout must be 1s or more
+                  fieldPath: .timeout
+                - rule: '!has(self.startupTimeout) || duration(self.startupTimeout) >= duration(''1s'')'
+                  message: startupTimeout must be 1s or more
+                  fieldPath: .startupTimeout
+              progress:
+                properties:
+                  logPattern:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A Python regular expression for the trainer's output. Its group named step, else its first,
+                      is the step.
+                  file:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A JSON or JSON Lines file that the trainer writes.
+                  prometheus:
+                    maxLength: 1024
+                    pattern: ^https?://
+                    type: string
+                    description: The URL of the trainer's metrics, as seen from its own pod, such as http://localhost:8000/metrics.
+                  tensorboard:
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                    description: A folder with TensorBoard event files.
+                type: object
+                description: Where to read the step and the loss of a program that uses no torch optimizer. Name exactly one
+                  source.
+                x-kubernetes-validations:
+                - rule: '[has(self.logPattern), has(self.file), has(self.prometheus), has(self.tensorboard)].exists_one(given,
+                    given)'
+                  message: name exactly one of logPattern, file, prometheus, tensorboard
+              onStraggler:
+                default: Report
+                description: Move replaces the pod of a rank that stays slower than the others, if a spare or a free node
+                  is there.
+                enum:
+                - Report
+                - Move
+                type: string
+              onNonFiniteLoss:
+                default: Report
+                description: Fail ends the job when its loss stays NaN or infinite. RollBack restarts it from its last checkpoint.
+                enum:
+                - Report
+                - Fail
+                - RollBack
+                type: string
               template:
                 type: object
                 description: A whole pod template. The trainer is the container named trainer, else the first.
@@ -193,6 +252,10 @@ spec:
                 : !has(oldSelf.checkpoint))'
               message: checkpoint can change only while the job is suspended
               fieldPath: .checkpoint
+            - rule: 'oldSelf.suspend || (has(self.progress) ? has(oldSelf.progress) && self.progress == oldSelf.progress :
+                !has(oldSelf.progress))'
+              message: progress can change only while the job is suspended
+              fieldPath: .progress
             - rule: 'oldSelf.suspend || (has(self.template) ? has(oldSelf.template) && self.template == oldSelf.template :
                 !has(oldSelf.template))'
               message: template can change only while the job is suspended

@@ -82,6 +82,18 @@ def _spec() -> Schema:
     spec = _structural(whole, whole.pop("$defs"), defaults=True)
     spec["description"] = "The training job."
     spec["properties"]["template"] = _template(spec["properties"]["template"]["description"])
+    progress = spec["properties"]["progress"]
+    sources = progress["properties"]
+    progress["x-kubernetes-validations"] = [
+        _rule(
+            f"[{', '.join(f'has(self.{name})' for name in sources)}].exists_one(given, given)",
+            f"name exactly one of {', '.join(sources)}",
+        )
+    ]
+    spec["properties"]["stall"]["x-kubernetes-validations"] = [
+        _rule(f"!has(self.{name}) || duration(self.{name}) >= duration('1s')", f"{name} must be 1s or more", f".{name}")
+        for name in ("timeout", "startupTimeout")
+    ]
     spec["x-kubernetes-validations"] = [
         _rule("!has(self.minNodes) || self.minNodes <= self.nodes", "minNodes may not exceed nodes", ".minNodes"),
         *(

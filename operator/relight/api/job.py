@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from relight.api.base import Duration, Model
-from relight.api.watch import Stall
+from relight.api.watch import NonFiniteAction, ProgressSource, Stall, StragglerAction
 
 MAX_NODES = 2000
 MAX_NAME_CHARS = 50  # leaves room, in a 63-character host name, for a pod's number and the job's tag
@@ -37,6 +37,12 @@ class JobSpec(Model):
     """Where the job keeps its checkpoints."""
     stall: Stall | None = None
     """When a job that makes no steps is restarted."""
+    progress: ProgressSource | None = None
+    """Where to read the step and the loss of a program that uses no torch optimizer. Name exactly one source."""
+    on_straggler: StragglerAction = "Report"
+    """Move replaces the pod of a rank that stays slower than the others, if a spare or a free node is there."""
+    on_non_finite_loss: NonFiniteAction = "Report"
+    """Fail ends the job when its loss stays NaN or infinite. RollBack restarts it from its last checkpoint."""
     template: dict[str, Any]
     """A whole pod template. The trainer is the container named trainer, else the first."""
 
@@ -47,12 +53,13 @@ class JobSpec(Model):
             "FULL_NODES": self.nodes,
             "CHECKPOINT_DIR": self.checkpoint and self.checkpoint.path,
             "CHECKPOINT_INTERVAL": self.checkpoint and self.checkpoint.interval,
+            "PROGRESS": self.progress and self.progress.model_dump_json(by_alias=True, exclude_none=True),
         }
         return {key: value for key, value in values.items() if value is not None}
 
 
 # These shape the pods, so they can change only while the job is suspended.
-POD_FIELDS = ("nodes", "procsPerNode", "checkpoint", "template")
+POD_FIELDS = ("nodes", "procsPerNode", "checkpoint", "progress", "template")
 
 
 def trainer_of(pod_spec: dict[str, Any]) -> dict[str, Any]:
