@@ -52,7 +52,7 @@ class Launcher:
     def __init__(self, folder, command, *, start=MODULE, output=None, **env):
         self.folder = folder
         folder.mkdir(exist_ok=True)
-        self.reports = []
+        self.reports, self.sizes = [], []
         self.generation = 0
         self.socket, theirs = socket.socketpair()
         with theirs, open(folder / "log", "ab") as log:
@@ -83,6 +83,7 @@ class Launcher:
     def _read(self):
         with contextlib.suppress(OSError), self.socket.makefile("rb") as lines:
             for line in lines:
+                self.sizes.append(len(line))
                 self.reports.append(json.loads(line))
 
     @property

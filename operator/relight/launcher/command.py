@@ -154,7 +154,8 @@ def _procs(text: str, python: str) -> int:
 
 def _split_python(words: list[str]) -> tuple[list[str], list[str]]:
     """The interpreter's own flags, and what it is to run."""
-    flags, rest = [], list(words)
+    flags: list[str] = []
+    rest = list(words)
     while rest and rest[0].startswith("-") and rest[0] != "-":
         word = rest.pop(0)
         if word == "--":

@@ -14,7 +14,8 @@ from relight.launcher.links import Link
 TERM_SECONDS = 0.5
 IDLE_SECONDS = 2.0
 BUSY_SECONDS = 60.0
-_BUSY_CPU_SECONDS = 0.1
+EXIT_HANDLER_SECONDS = 10.0
+_BUSY_CPU_SECONDS = 0.05
 
 
 async def ask_to_stop(generation: Generation, number: int, *, while_: Callable[[], bool]) -> None:
@@ -75,13 +76,14 @@ async def _let_finish(generation: Generation, link: Link) -> None:
     processes.send([link.pid], signal.SIGCONT)
     env = generation.host.warmth.env
     folders = env["RELIGHT_STATE_MEMORY"], env["RELIGHT_STATE_DISK"]
+    idle, busy = (IDLE_SECONDS, BUSY_SECONDS) if link.library else (TERM_SECONDS, EXIT_HANDLER_SECONDS)
     began = active_at = time.monotonic()
     cpu, written = _cpu(link.pid), _written(folders)
 
     def finished() -> bool:
         return link.done or not processes.alive(link.pid)
 
-    while not finished() and (now := time.monotonic()) < min(active_at + IDLE_SECONDS, began + BUSY_SECONDS):
+    while not finished() and (now := time.monotonic()) < min(active_at + idle, began + busy):
         await _until(lambda: finished() or time.monotonic() > now + 0.2)
         # One that spins with the GIL held uses CPU too, but will never hand anything off.
         working = _cpu(link.pid) > cpu + _BUSY_CPU_SECONDS and (link.leaving or "handoff" in link.heard)

@@ -20,6 +20,7 @@ from relight.launcher.warm import Warmth
 _MAX_FAILURES = 16
 _MAX_RETRIES = 16
 _MAX_WARNINGS = 16
+_DYING_SECONDS = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,10 +50,17 @@ class Generation:
         self.warnings: dict[str, str] = {}
         self._outputs: dict[int | None, Output] = {}  # by rank, and None for the store
         self._succeeded: set[int] = set()
+        self._dying: dict[int | None, float] = {}  # ranks seen on their way out, and no later than when
 
     @property
     def succeeded(self) -> bool:
         return len(self._succeeded) == len(self._ranks)
+
+    def known_failures(self) -> list[wire.Failure]:
+        """None for the moment that it takes to learn how a rank that died before them ended."""
+        now = time.monotonic()
+        waiting = any(now - at < _DYING_SECONDS for at in self._dying.values())
+        return [each for each in self.failures if not waiting or each.at < min(self._dying.values())]
 
     async def start(self, listener: socket.socket | None, extra: Mapping[str, str]) -> None:
         """Takes over `listener`, the rendezvous port, on the node that has it."""
@@ -123,6 +131,13 @@ class Generation:
             self.children[rank] = child
         child.exit_code.add_done_callback(lambda code: self._exited(rank, code.result()))
 
+    def _raised(self, rank: int, exit_code: int, at: float) -> None:
+        # A killed rank's sockets close before its exit is announced, and its victims must not be taken for the cause.
+        for other, child in self.children.items():
+            if other != rank and not child.exit_code.done() and ((x := processes.stat(child.pid)) is None or x.exiting):
+                self._dying.setdefault(other, at - 1e-6)
+        self._fail(rank, exit_code, at, self._outputs[rank].tail())
+
     def _exited(self, rank: int | None, exit_code: int) -> None:
         if self.ending:
             return
@@ -133,9 +148,13 @@ class Generation:
             if not self.tally.progress().steps:
                 self._fail(self.first_rank, exit_code, at, f"{self._outputs[None].tail()}the rendezvous store ended")
         elif exit_code:
-            self._fail(rank, exit_code, at, self._outputs[rank].tail())
+            self._fail(rank, exit_code, self._dying.get(rank, at), self._outputs[rank].tail())
         else:
             self._succeeded.add(rank)
+        self._dying.pop(rank, None)
+        if self.failures:
+            self.host.failed()
+        else:
             self.host.changed()
 
     def _fail(self, rank: int, exit_code: int, at: float, log: str) -> None:
@@ -161,7 +180,7 @@ class Generation:
                 link.done = True
             case "raised":
                 link.leaving = True
-                self._fail(link.rank, int(message["exit_code"]), float(message["at"]), self._outputs[link.rank].tail())
+                self._raised(link.rank, int(message["exit_code"]), float(message["at"]))
             case "cold":
                 later = self.host.warmth.learn(message["reason"], message["variables"])
                 outlook = "Ranks started cold this once" if later else "Ranks start cold, which is slower"

@@ -17,7 +17,8 @@ _Interface._fields_ = [
     ("address", ctypes.c_void_p),
 ]
 _libc = ctypes.CDLL(None)
-_ADDRESS_BYTES = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # offset and length within a sockaddr
+# Offset and length within a sockaddr.
+_ADDRESS_BYTES: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
 
 
 def interfaces() -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PF_EXITING = 4
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -26,6 +27,7 @@ class Stat:
     state: str
     parent: int
     group: int
+    exiting: bool
     cpu_seconds: float
 
 
@@ -80,6 +82,7 @@ def stat(pid: int) -> Stat | None:
         state=fields[0].decode(),
         parent=int(fields[1]),
         group=int(fields[2]),
+        exiting=bool(int(fields[6]) & _PF_EXITING),
         cpu_seconds=ticks / os.sysconf("SC_CLK_TCK"),
     )
 

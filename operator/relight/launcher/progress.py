@@ -23,8 +23,8 @@ class Series:
     def add(self, point: Point) -> None:
         if self._last and point[0] < self._last[0]:
             return
-        self._last = point
-        if self._points and point[0] == self._points[-1][0]:
+        before, self._last = self._last, point
+        if before and before == self._points[-1] and (point[0] == before[0] or point[1] == before[1]):
             self._points[-1] = point
         elif not self._points or point[0] - self._points[-1][0] >= self._spacing:
             self._points.append(point)

@@ -169,7 +169,10 @@ class Supervisor:
         if not self._settings.local:
             await Dialler(self._settings, self._channel, self._logs.say).run()
             return
-        await self._channel.inherit(int(self._settings.channel.removeprefix("fd:")))
+        try:
+            await self._channel.inherit(int(self._settings.channel.removeprefix("fd:")))
+        except OSError as error:
+            self._logs.say(f"cannot use RELIGHT_CHANNEL={self._settings.channel}: {error}")
         if self._exit_code is None:
             self._exit_code = 0 if self._state() == "succeeded" else 1
             self._wake.set()
@@ -210,18 +213,18 @@ class Supervisor:
 
     def _state(self) -> Literal["warming", "idle", "stopping", "running", "failed", "succeeded"]:
         current = self._current
-        # A launcher that is on its way out has the same last word as before.
         if current and current.succeeded and (self._order.action != "stop" or not current.ended):
             return "succeeded"
         if live := self._live:
             if live.ending or not self._wanted(live):
                 return "stopping"
-            return "failed" if live.failures else "running"
+            return "failed" if live.known_failures() else "running"
         return "idle" if self._prepared and self._host.warmth.ready else "warming"
 
     def _report(self, with_series: bool) -> wire.Report:
         self._read_steps()
         state = self._state()
+        # Once the ranks have succeeded any report may be the last that is read, so each has the series.
         report = wire.Report(
             sent_at=time.monotonic(),
             state=state,
@@ -241,7 +244,7 @@ class Supervisor:
             report,
             library=current.library,
             started_at=current.started_at,
-            failures=current.failures,
+            failures=current.known_failures(),
             retries=current.retries,
             progress=current.tally.progress(),
             ranks=current.tally.each_rank(),

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import os
 import sys
+import traceback
 from typing import Any, NoReturn
 
 from relight.rank.link import connect
@@ -36,6 +37,7 @@ class Guard:
         self._environment = dict(os.environ)
         self._folder = os.getcwd()
         self._path = list(sys.path)
+        self._imported = False
 
     def start_cold(self, reason: str = "", variables: dict[str, str | None] | None = None) -> NoReturn:
         if reason and (link := connect()):
@@ -59,7 +61,6 @@ class Guard:
                     self._watch_later_variables()
             return plain_import(name, globals, locals, fromlist, level)
 
-        self._imported = False
         builtins.__import__ = watching
 
     def _check_modules(self) -> None:
@@ -90,10 +91,11 @@ class Guard:
         def watching(key: Any, value: Any) -> None:
             putenv(key, value)
             name, text = os.fsdecode(key), os.fsdecode(value)
-            if name in self._preloaded.later and text != self._preloaded.environment.get(name) and self._just_begun():
+            differs = name in self._preloaded.later and text != self._preloaded.environment.get(name)
+            if differs and not _called_by_torch() and self._just_begun():
                 self._cold_for({name: text})
 
-        os.putenv = watching  # type: ignore[assignment]
+        os.putenv = watching
 
     def _just_begun(self) -> bool:
         torch = sys.modules["torch"]
@@ -103,6 +105,11 @@ class Guard:
 
     def _cold_for(self, variables: dict[str, str | None]) -> NoReturn:
         self.start_cold(f"the script sets {', '.join(sorted(variables))}, which torch reads on import", variables)
+
+
+def _called_by_torch() -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(name.startswith("torch.") for name in callers)
 
 
 def _shadows(path: str, module: object) -> bool:

@@ -36,7 +36,8 @@ class _Counter:
         link.step(step=step, learning_rate=rate)
 
     def _number(self, optimizer: Any) -> int | None:
-        step = next(iter(optimizer.state.values()), {}).get("step")
+        state: Any = next(iter(optimizer.state.values()), {})
+        step = state.get("step")
         if step is None or getattr(step, "is_cpu", True):
             return None if step is None else int(step)
         # Reading a tensor on a GPU waits for the GPU, so read it once and count on from there.

@@ -30,6 +30,7 @@ def main() -> None:
     except Exception as error:
         _send(launcher, kind="ready", store=False, cold=f"{sys.executable} cannot import torch ({error})"[:500])
         os._exit(0)
+    store.stop_reverse_lookups()
     gc.freeze()  # a collection in a rank would otherwise write to, and so copy, every page
     gc.enable()
     cold = "importing torch started CUDA, which a forked process cannot use" if touched_cuda() else ""
@@ -58,11 +59,11 @@ def _fork_on_request(launcher: socket.socket) -> tuple[dict[str, Any], list[int]
     children: set[int] = set()
     with contextlib.suppress(ConnectionError):
         while True:
-            readable = select.select([launcher, woken], [], [])[0]
+            readable = select.select([launcher.fileno(), woken], [], [])[0]
             if woken in readable:
                 os.read(woken, 4096)
                 _reap(launcher, children)
-            if launcher not in readable:
+            if launcher.fileno() not in readable:
                 continue
             packet, fds, _, _ = socket.recv_fds(launcher, MAX_PACKET_BYTES, 3)
             if not packet:

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,8 +20,10 @@ _LATER = (
     "multiprocessing.queues",
     "multiprocessing.synchronize",
     "argparse",
+    "relight.training.run",
+    "relight.training.checkpoints.layout",
 )
-_SETTINGS = ("TORCH", "PYTORCH", "AOT", "INDUCTOR_", "NPY_", "NUMPY_", "RELIGHT_")
+_SETTINGS = ("TORCH", "PYTORCH", "AOT", "INDUCTOR_", "NPY_", "NUMPY_")
 _READ_AGAIN = "TORCHINDUCTOR_CACHE_DIR"  # the import sets it, but every use reads it afresh
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -41,7 +42,7 @@ def preload() -> Preloaded:
     with _reads() as with_torch:
         importlib.import_module("torch")
     with _reads() as later:
-        for name in (*_LATER, *_library()):
+        for name in _LATER:
             with contextlib.suppress(Exception):  # the script will meet the same error, if it needs the module
                 importlib.import_module(name)
     for name in {_NVML_CHECK, _READ_AGAIN} - before.keys():
@@ -63,11 +64,6 @@ def touched_cuda() -> bool:
     except OSError:
         return False
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)  # an error until cuInit has run
-
-
-def _library() -> list[str]:
-    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "training")
-    return ["relight.training.run"] if any(each.name == "run" for each in pkgutil.iter_modules([folder])) else []
 
 
 class _Listed(str):

@@ -1,13 +1,18 @@
 """The rendezvous store: its server, which is a process of its own, and how ranks reach it."""
 
+import contextlib
+import ctypes
 import os
 import signal
 import socket
+import sys
+from datetime import timedelta
 from typing import Any, NoReturn
 
 from relight.rank.link import connect
 
 _SHARED = "TORCHELASTIC_USE_AGENT_STORE"
+_NAMELESS = "127.0.0.77"  # on loopback, and in nobody's /etc/hosts
 
 
 def serve(listener: int) -> NoReturn:
@@ -19,6 +24,32 @@ def serve(listener: int) -> NoReturn:
     _store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     while True:
         signal.pause()
+
+
+def stop_reverse_lookups() -> None:
+    """Every store client asks DNS for its server's name, to put in log lines, and DNS may have died with a node.
+
+    torch stops asking after one failure, and forks inherit that. So make one fail here, without a packet sent.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "__res_init"):
+        return
+    libc.__res_init()
+    libc.__res_state.restype = ctypes.POINTER(ctypes.c_int)
+    resolver = libc.__res_state()  # its second field is the number of attempts
+    attempts, resolver[1] = resolver[1], 0
+    stderr = os.dup(2)
+    with contextlib.suppress(Exception), open(os.devnull, "w") as null:
+        os.dup2(null.fileno(), 2)
+        listener = socket.create_server((_NAMELESS, 0))
+        where = listener.getsockname()
+        # Dropped at once, which ends its thread.
+        sys.modules["torch"].distributed.TCPStore(
+            *where, is_master=True, timeout=timedelta(seconds=1), master_listen_fd=listener.detach()
+        )
+    resolver[1] = attempts
+    os.dup2(stderr, 2)
+    os.close(stderr)
 
 
 def install(module: Any) -> None:
