@@ -1,12 +1,21 @@
-"""Watches a running gang that has not crashed."""
+"""Watches a running gang that has not crashed: for stalls, stragglers and a loss that is no number."""
 
-from relight.policy import causes
 from relight.policy.decision import Fault, Pass
+from relight.policy.watch import losses, stalls, stragglers
+from relight.policy.watch.state import recall
+
+__all__ = ["judge", "rest"]
 
 
 def judge(job: Pass) -> Fault | None:
-    timeout = job.spec.stall.timeout if job.spec.stall else None
-    if timeout is None or job.last_step_at is None or job.now < job.last_step_at + timeout:
-        return None
-    summary = f"No step for {timeout:g} s"
-    return Fault(cause=causes.STALL, blame="application", tier="Process", at=job.last_step_at, summary=summary)
+    watch = job.decision.memory.watch = recall(job)
+    fault = losses.judge(job, watch) or stalls.judge(job, watch) or stragglers.judge(job, watch)
+    if fault:
+        rest(job)
+    return fault
+
+
+def rest(job: Pass) -> None:
+    """For a job with no running ranks. NonFiniteLoss stays until there is a loss again."""
+    stalls.clear(job, "NotRunning")
+    stragglers.clear(job, "NotRunning")
