@@ -8,6 +8,8 @@ import httpx
 import pytest
 import yaml
 
+from e2e.cluster import images
+from relight.api import names
 from relight.api.signals import GPU_CONDITION, HOST_CONDITION
 
 STRATEGIC = "application/strategic-merge-patch+json"
@@ -82,3 +84,69 @@ def test_an_agent_cannot_cordon_through_the_status(as_agent):
 def test_a_token_that_names_no_node_may_write_to_none(as_agent):
     answer = as_agent("n1/status", condition(GPU_CONDITION), bound=False, dryRun="All")
     assert "only to its own node" in answer.json()["message"]
+
+
+# Runs in a job's pod, with what that pod has. For each attempt, prints what the leader did; a standby refuses all.
+SPEAKER = """
+import contextlib, json, os, socket, ssl, sys
+env, other_uid = os.environ, sys.argv[1]
+secret, (host, port) = env["RELIGHT_SECRET_DIR"], env["RELIGHT_CHANNEL"].rsplit(":", 1)
+context = ssl.create_default_context(cafile=f"{secret}/ca.crt")
+hello = {"namespace": env["RELIGHT_NAMESPACE"], "job": env["RELIGHT_JOB"], "job_uid": env["RELIGHT_JOB_UID"],
+         "pod": "second-line", "pod_uid": "second-line", "token": open(f"{secret}/token").read()}
+
+def say(address, greeting, message):
+    outcome = "refused"
+    with contextlib.suppress(ConnectionError, ssl.SSLError):
+        line = context.wrap_socket(socket.create_connection(address, 30), server_hostname="relight-operator")
+        answers = line.makefile("rb")
+        line.sendall(greeting + b"\\n")
+        if answers.readline():
+            outcome = "hung up"
+            line.sendall(message + b"\\n")
+            # The leader sends an empty line every two seconds for as long as it keeps the connection.
+            beats = (each for each in answers if each == b"\\n")
+            if next(beats, None) and next(beats, None):
+                outcome = "heard"
+    return outcome
+
+def attempt(greeting, message=b'{"sent_at": 1, "state": "idle"}'):
+    greeting = greeting if isinstance(greeting, bytes) else json.dumps(hello | greeting).encode()
+    addresses = {each[4] for each in socket.getaddrinfo(host, port, socket.AF_INET)}
+    return " and ".join({say(each, greeting, message) for each in addresses} - {"refused"}) or "refused"
+
+print(json.dumps({
+    "its own job": attempt({}),
+    "another job": attempt({"job": "other", "job_uid": other_uid}),
+    "no token": attempt({"token": ""}),
+    "a malformed hello": attempt(b"hello"),
+    "a malformed report": attempt({}, b'{"sent_at": "noon", "state": "idle"}'),
+    "an oversized report": attempt({}, b'{"sent_at": 1, "state": "idle"' + b" " * 2**21 + b"}"),
+}))
+"""
+
+
+def test_a_jobs_pod_speaks_only_for_its_job_and_only_within_the_protocol(cluster, relight, namespace):
+    trainer = {"name": "trainer", "image": images.TRAINER, "command": ["sleep", "600"]}
+    for name in ("own", "other"):
+        spec = {"nodes": 1, "template": {"spec": {"containers": [trainer]}}}
+        job = {"apiVersion": "relight.dev/v1alpha1", "kind": "TrainingJob", "metadata": {"name": name}, "spec": spec}
+        cluster.apply(job, namespace=namespace)
+
+    def job(name):
+        return cluster.get("trainingjobs", name, namespace)
+
+    cluster.wait(lambda: all(job(name)["status"]["gang"]["startedAt"] for name in ("own", "other")), "both jobs", 120)
+    [pod] = cluster.list("pods", namespace, labels=f"{names.JOB_LABEL}=own")
+    speak = ("python", "-c", SPEAKER, job("other")["metadata"]["uid"])
+
+    assert json.loads(cluster.exec(pod["metadata"]["name"], namespace, *speak, container="trainer")) == {
+        "its own job": "heard",
+        "another job": "refused",
+        "no token": "refused",
+        "a malformed hello": "refused",
+        "a malformed report": "hung up",
+        "an oversized report": "hung up",
+    }
+    for name in ("own", "other"):
+        assert (job(name)["status"]["gang"]["generation"], job(name)["status"].get("incidents", [])) == (1, [])

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 
+import pytest
+
 from relight.api.settings import Settings
 from relight.controller.cache import Cache
 from relight.controller.kube import ApiError
@@ -12,7 +14,7 @@ from tests.nodes.world import LIBRARY, Node
 
 
 class Api:
-    def __init__(self, size):
+    def __init__(self, size, **quarantine):
         self.nodes = {f"n{index}": Node(f"n{index}", time.time) for index in range(1, size + 1)}
         self.patches, self.events, self.changes, self.down, self.lose_answer = 0, [], [], False, False
         self.cache = Cache()
@@ -20,7 +22,7 @@ class Api:
         self.keeper = NodeKeeper(
             kube=self,
             cache=self.cache,
-            settings=Settings(),
+            settings=Settings(quarantine=quarantine),
             library=LIBRARY,
             namespace="relight",
             image="relight",
@@ -52,6 +54,8 @@ class Api:
         return node.object
 
     async def create(self, path, body):
+        if path.endswith("/pods"):
+            raise ApiError(403, "exceeded quota")
         self.events.append(body["reason"])
 
     @contextlib.asynccontextmanager
@@ -111,6 +115,26 @@ def test_a_cordon_whose_answer_was_lost_counts_towards_the_cap():
             api.down = False
             await until(lambda: "QuarantineCapReached" in api.events)
             assert [name for name, node in api.nodes.items() if node.cordoned] == ["n2"]
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("volumes", "why"), [([], "exceeded quota"), ("none", "template is malformed")])
+def test_a_probe_whose_pod_cannot_be_made_is_inconclusive(volumes, why):
+    async def scenario():
+        api = Api(1, quiet_period=0)
+        for uid, changes in (("job", {"volumes": volumes}), ("odd", {"nodeSelector": "gpu"})):
+            template = {"spec": {"containers": [{"name": "trainer", "image": "team/trainer"}]} | changes}
+            api.cache.jobs[uid] = {
+                "metadata": {"namespace": "ml", "creationTimestamp": ""},
+                "spec": {"template": template},
+            }
+        async with api.running():
+            api.nodes["n1"].logs("xid-79")
+            api.deliver("n1")
+            await until(lambda: api.nodes["n1"].record.last_probe)
+            assert why in api.nodes["n1"].record.last_probe.reason
+            assert api.nodes["n1"].cordoned
 
     asyncio.run(scenario())
 

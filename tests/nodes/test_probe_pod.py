@@ -1,4 +1,4 @@
-from relight.controller.nodes.probe_pod import GPU, NETWORKS, holds_gpu, probe_pod
+from relight.controller.nodes.probe_pod import GPU, NETWORKS, probe_pod
 
 TRAINER = {
     "name": "trainer",
@@ -69,7 +69,7 @@ def test_with_no_job_it_asks_for_the_nodes_gpus_and_for_one_share_of_a_sliced_on
     assert build(product="NVIDIA-GB10-SHARED")[1]["resources"]["limits"][GPU] == "1"
 
 
-def test_a_pod_holds_a_gpu_by_request_or_by_runtime_class():
-    assert holds_gpu({"containers": [TRAINER]})
-    assert holds_gpu({"containers": [{}], "runtimeClassName": "nvidia"})
-    assert not holds_gpu({"containers": [{"resources": {"limits": {"cpu": 1}}}]})
+def test_empty_keys_in_the_template_are_absent():
+    trainer = {"name": "trainer", "image": "team/trainer", "env": None, "resources": None, "volumeMounts": None}
+    template = {"metadata": None, "spec": {"containers": [trainer], "volumes": None, "tolerations": None}}
+    assert build(JOB | {"spec": {"template": template}})[1]["image"] == "team/trainer"

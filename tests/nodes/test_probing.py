@@ -111,6 +111,9 @@ def test_with_no_job_and_no_image_the_probe_says_so():
     world = quarantined()
     world.jobs = {"elsewhere": {"pool": "other"}}
     assert "quarantine.probeImage" in world.wait(600)["n2"].record.last_probe.reason
+    assert len(world.wait(86400).told("n2", "ProbeInconclusive")) == 1
+    world.jobs["new"] = {}
+    assert world.finish_probe("n2").outcome == "passed"
 
 
 def test_a_fault_during_a_passed_probe_keeps_the_node():

@@ -84,7 +84,8 @@ class NodeKeeper:
 
     async def readings(self, node_name: str) -> Readings:
         own = await self._agents.readings(node_name) or Readings()
-        return self._prometheus.readings(node_name).model_copy(update=own.model_dump(exclude_none=True))
+        known = {name: value for name, value in own if value is not None and 0 <= value < 1e15}
+        return self._prometheus.readings(node_name).model_copy(update=known)
 
     def collect(self) -> Iterable[Metric]:
         return metrics.families(list(self._views.values()), self._plan)

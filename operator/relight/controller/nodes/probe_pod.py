@@ -1,5 +1,6 @@
 """Builds a probe's pod from a job's template: its image, runtime class, network and devices, and none of its data."""
 
+import json
 import re
 from pathlib import PurePosixPath
 
@@ -27,14 +28,6 @@ _CONFINED = {
 _FIND_PYTHON = f'exec "$(command -v python3 || command -v python || echo python)" {FOLDER}/check.py "$@"'
 
 
-def holds_gpu(spec: Object) -> bool:
-    """A runtime class can hand a pod the GPU with no request for it."""
-    limits = (name for each in spec["containers"] for name in each.get("resources", {}).get("limits", {}))
-    return bool(spec.get("runtimeClassName") or spec.get("resourceClaims")) or any(
-        each.startswith("nvidia.com/") for each in limits
-    )
-
-
 def probe_pod(
     *,
     name: str,
@@ -47,7 +40,7 @@ def probe_pod(
     pull_policy: str,
 ) -> Object:
     """An administrator's image runs in our `namespace`, where the job's owner cannot reach it; a job's in its own."""
-    template: Object = job["spec"]["template"] if job else {"spec": {"containers": [{"name": "none"}]}}
+    template: Object = _without_nulls(job["spec"]["template"]) if job else {"spec": {"containers": [{"name": "none"}]}}
     source, trainer = template["spec"], trainer_of(template["spec"])
     spec = {key: source[key] for key in _POD_FIELDS if key in source}
     container = {key: trainer[key] for key in ("securityContext",) if key in trainer}
@@ -126,6 +119,14 @@ def probe_pod(
             ],
         },
     }
+
+
+def _without_nulls(template: Object) -> Object:
+    """An empty key in YAML is a null, which Kubernetes reads as absent."""
+    copy: Object = json.loads(
+        json.dumps(template), object_hook=lambda each: {key: value for key, value in each.items() if value is not None}
+    )
+    return copy
 
 
 def _interpreter(trainer: Object, *, trusted: bool) -> list[str]:

@@ -11,7 +11,7 @@ from relight.api.record import PROBE_LABEL, Probe
 from relight.api.settings import Quarantine
 from relight.controller.cache import Cache
 from relight.controller.kube import ApiError, Kube, Object
-from relight.controller.nodes.probe_pod import holds_gpu, probe_pod
+from relight.controller.nodes.probe_pod import probe_pod
 from relight.policy.nodes.fleet import Fleet
 from relight.policy.nodes.verdict import ProbePod, pod_name
 from relight.policy.nodes.view import NodeView
@@ -31,7 +31,7 @@ class Probes:
     ) -> None:
         self._kube, self._cache, self._settings = kube, cache, settings
         self._namespace, self._image, self._pull_policy = namespace, image, pull_policy
-        self._wanted: dict[str, tuple[str, Probe, int]] = {}  # by pod: the node in question, its probe, the pod's rank
+        self._wanted: dict[str, tuple[str, Probe, int]] = {}
         self._nodes: Mapping[str, Object] = {}
         self._refused: dict[str, str] = {}
         self._asked: dict[str, float] = {}
@@ -44,19 +44,19 @@ class Probes:
     def surround(self, fleet: Fleet, *, now: float) -> Fleet:
         if abs(now - self._surveyed_at) >= SURVEY_SECONDS:
             self._survey(now)
-        pods = {name: _state(pod) for name, pod in self._pods().items()}
+        # Anyone can give a pod our labels and a probe's name, but not in our namespace.
+        trusted = {name for name, (_, probe, _) in _called_for(fleet.views).items() if probe.trusted}
+        pods = {
+            name: _state(pod)
+            for name, pod in self._pods().items()
+            if name not in trusted or pod["metadata"]["namespace"] == self._namespace
+        }
         pods |= {name: ProbePod(trouble=why) for name, why in self._refused.items()}
         return replace(fleet, jobs_on=self._jobs_on, busy=self._busy_at.keys(), jobs=self._selectors, probe_pods=pods)
 
     def follow(self, views: Mapping[str, NodeView], nodes: Mapping[str, Object]) -> None:
         """Only a probe that is on record gets pods."""
-        self._nodes = nodes
-        probes = {name: view.record.probe for name, view in views.items() if view.record.probe}
-        self._wanted = {
-            pod_name(name, probe, rank): (name, probe, rank)
-            for name, probe in probes.items()
-            for rank in range(1 + len(probe.peers))
-        }
+        self._nodes, self._wanted = nodes, _called_for(views)
         self._refused = {name: why for name, why in self._refused.items() if name in self._wanted}
         if self._wanted or self._pods():
             self._wake.set()
@@ -84,11 +84,11 @@ class Probes:
             for pod in pods.values() if uid else ():
                 node = pod["spec"].get("nodeName")
                 if node and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed"):
-                    self._jobs_on[node] = uid
-                    if holds_gpu(pod["spec"]):
-                        self._busy_at[node] = now
+                    # A runtime can hand a pod the GPU with no request for it, so any job's pod counts.
+                    self._jobs_on[node], self._busy_at[node] = uid, now
         jobs = sorted(self._cache.jobs.items(), key=lambda each: each[1]["metadata"]["creationTimestamp"], reverse=True)
-        self._selectors = {uid: job["spec"]["template"].get("spec", {}).get("nodeSelector") or {} for uid, job in jobs}
+        selectors = {uid: job["spec"]["template"]["spec"].get("nodeSelector") or {} for uid, job in jobs}
+        self._selectors = {uid: each for uid, each in selectors.items() if isinstance(each, dict)}
 
     def _may_ask(self, request: str) -> bool:
         fresh = request not in self._asked
@@ -109,16 +109,20 @@ class Probes:
         if not (self._settings.probe_image if probe.trusted else job):
             self._refused[name] = "the job or the setting that named its image is gone"
             return
-        pod = probe_pod(
-            name=name,
-            node=self._nodes[host],
-            job=job,
-            arguments=[str(rank), str(1 + len(probe.peers)), address],
-            trusted_image=self._settings.probe_image if probe.trusted else "",
-            namespace=self._namespace,
-            relight_image=self._image,
-            pull_policy=self._pull_policy,
-        )
+        try:
+            pod = probe_pod(
+                name=name,
+                node=self._nodes[host],
+                job=job,
+                arguments=[str(rank), str(1 + len(probe.peers)), address],
+                trusted_image=self._settings.probe_image if probe.trusted else "",
+                namespace=self._namespace,
+                relight_image=self._image,
+                pull_policy=self._pull_policy,
+            )
+        except (AttributeError, LookupError, TypeError):  # the API server checks little of a template
+            self._refused[name] = "the job's pod template is malformed"
+            return
         try:
             await self._kube.create(f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods", pod)
         except ApiError as error:
@@ -133,6 +137,16 @@ class Probes:
                 await self._kube.delete(f"/api/v1/namespaces/{namespace}/pods/{name}")
             except ApiError as error:
                 log.warning("Could not delete probe pod %s: %s", name, error)
+
+
+def _called_for(views: Mapping[str, NodeView]) -> dict[str, tuple[str, Probe, int]]:
+    """By pod: the node in question, its probe, and the pod's rank."""
+    probes = ((name, view.record.probe) for name, view in views.items() if view.record.probe)
+    return {
+        pod_name(name, probe, rank): (name, probe, rank)
+        for name, probe in probes
+        for rank in range(1 + len(probe.peers))
+    }
 
 
 def _state(pod: Object) -> ProbePod:

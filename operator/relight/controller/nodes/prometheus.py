@@ -22,6 +22,7 @@ STALE_SECONDS = 90.0
 DEADLINE_SECONDS = 10.0
 # dcgm-exporter's own two can hold its pod's name, so what a scrape configuration adds comes first.
 NODE_LABELS = ("node", "kubernetes_node", "nodename", "Hostname", "hostname", "instance")
+KEPT_LABELS = ", ".join((*NODE_LABELS, "gpu", "modelName", "device", "port"))
 
 
 class Prometheus:
@@ -67,7 +68,7 @@ class Prometheus:
             for metric in scraped.METRICS:
                 value = f"rate({metric}[2m])" if metric in scraped.RATES else metric
                 # Left alone, Prometheus answers with a sample of up to five minutes ago.
-                query = f"{value} and time() - timestamp({metric}) < {stale_seconds}"
+                query = f"max by ({KEPT_LABELS}) ({value} and time() - timestamp({metric}) < {stale_seconds})"
                 response = (await http.get("api/v1/query", params={"query": query})).raise_for_status()
                 for series in response.json()["data"]["result"]:
                     labels, number = series["metric"], float(series["value"][1])

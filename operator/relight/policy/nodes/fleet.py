@@ -14,6 +14,6 @@ class Fleet:
     heard: Mapping[str, float] = field(default_factory=dict)  # when a node's agent last answered a roll call
     accused: Mapping[str, Suspicion] = field(default_factory=dict)  # jobs' words that are not yet on record
     jobs_on: Mapping[str, str] = field(default_factory=dict)  # node -> the UID of a job with a pod there
-    busy: Set[str] = frozenset()  # nodes whose GPUs a job holds, or held a moment ago
+    busy: Set[str] = frozenset()  # nodes that have a job's pod, or had one a moment ago
     jobs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # UID -> node selector, newest first
     probe_pods: Mapping[str, ProbePod] = field(default_factory=dict)  # by name

@@ -11,6 +11,7 @@ from relight.policy.nodes.verdict import judge, pod_name
 from relight.policy.nodes.view import THIRD_PARTIES, NodeView
 
 PROBE_FAILED = "probe-failed"
+NO_IMAGE = "The probe could not run: there is no job whose image it could use, and no quarantine.probeImage."
 MAX_PROBES = 4
 MAX_SUSPECTS_OF_A_JOB = 8
 STRIKES = 3  # offences in a week and failed probes, after which only a person can release the node
@@ -50,7 +51,7 @@ class Prober:
             record = self._suspect(view, record, found, events)
         free = view.ready and view.name not in self._fleet.busy and view.name not in self._engaged
         if free and self._running < MAX_PROBES and (record.probe_requested or self._is_due(view, record, found)):
-            return self._start(view, record, found, events)
+            return self._start(view, record, events)
         return record
 
     def _suspect(self, view: NodeView, record: Record, found: Assessment, events: list[Notice]) -> Record:
@@ -90,14 +91,21 @@ class Prober:
         elif port and case.cause == "link-down" and strikes == 1 and not case.inconclusive_probes:
             wait = min(wait, LINK_QUIET_SECONDS)
         stirs = [case.since, *(each.last_at for each in found.complaints), port.changed_at if port else 0]
-        stirs.append(record.last_probe.at if record.last_probe else 0)
+        if record.last_probe and record.last_probe.reason != NO_IMAGE:
+            stirs.append(record.last_probe.at)
         return bool(self._now - max(stirs) >= min(wait, max(MAX_WAIT_SECONDS, self._settings.quiet_period)))
 
-    def _start(self, view: NodeView, record: Record, found: Assessment, events: list[Notice]) -> Record:
+    def _start(self, view: NodeView, record: Record, events: list[Notice]) -> Record:
         job_uid, trusted = self._job_for(view, record), bool(self._settings.probe_image)
         if not job_uid and not trusted:
-            reason = "The probe could not run: there is no job whose image it could use, and no quarantine.probeImage."
-            return self._settle(view, record, found, events, outcome="inconclusive", reason=reason)
+            # This is no attempt, so the probe stays due and starts as soon as there is a job.
+            last = record.last_probe
+            told = last and last.reason == NO_IMAGE and record.case and last.at >= record.case.since
+            if told and not record.probe_requested:
+                return record
+            events.append(Notice("ProbeInconclusive", NO_IMAGE))
+            result = ProbeResult(outcome="inconclusive", reason=NO_IMAGE, at=self._now)
+            return record.but(last_probe=result, suspicion=None, probe_requested=False)
         selector = self._fleet.jobs.get(job_uid, {})
         peers = [each for each in self._fleet.views.values() if self._is_peer(each, view) and _selects(selector, each)]
         peers.sort(key=lambda each: (not each.watched, each.name))
@@ -151,11 +159,9 @@ class Prober:
                 found.complaints.append(complaint)
             else:
                 reason += " That is the word of a job's image, and the agent saw nothing, so the node stays in use."
-        return self._settle(view, record, found, events, outcome=outcome, reason=reason)
+        return self._settle(view, record, events, outcome=outcome, reason=reason)
 
-    def _settle(
-        self, view: NodeView, record: Record, found: Assessment, events: list[Notice], *, outcome: Outcome, reason: str
-    ) -> Record:
+    def _settle(self, view: NodeView, record: Record, events: list[Notice], *, outcome: Outcome, reason: str) -> Record:
         result = ProbeResult(outcome=outcome, reason=reason, at=self._now)
         record, case = record.but(probe=None, probe_requested=False, suspicion=None, last_probe=result), record.case
         events.append(Notice(f"Probe{outcome.title()}", reason, warning=outcome != "passed"))
