@@ -166,10 +166,19 @@ def test_nothing_leaks_over_200_generations(warm):
         return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (warm.process.pid, parent)]
 
     before = held()
-    warm.write("train.py", "import os, relight.rank.link as link; link.connect().step(); os._exit(1)")
-    for _ in range(200):
-        warm.run()
-        warm.wait("failed")
+    warm.write(
+        "train.py",
+        """
+        import os, relight.rank.link as link
+        link.connect().step()
+        open("started" + os.environ["RELIGHT_GENERATION"], "w").write("yes")
+        os._exit(1)
+        """,
+    )
+    master = warm.wait("idle")
+    for _ in range(200):  # faster than reports may come, so at one port throughout
+        warm.run(master=master)
+        eventually((warm.folder / f"started{warm.generation}").exists)
     assert held() == before
 
 

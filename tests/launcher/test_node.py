@@ -1,13 +1,15 @@
 """Peers, the checkpoint folder, addresses and RDMA."""
 
 import os
+import shutil
 import socket
+import subprocess
 
 import pytest
 
 from relight.launcher import checkpoints, network
 from relight.launcher.rdma import rdma_warnings
-from tests.launcher.harness import Launcher, eventually
+from tests.launcher.harness import MODULE, Launcher, eventually
 
 
 def test_peers_are_tried_for_as_long_as_the_order_says(tmp_path):
@@ -98,6 +100,26 @@ def test_gloo_is_told_the_interface_where_the_host_name_would_mislead_it(resolve
 def test_a_real_interface_gives_the_reported_address(tmp_path):
     with Launcher(tmp_path, ["true"], RELIGHT_POD_IP="127.0.0.9", NCCL_SOCKET_IFNAME="=lo") as launcher:
         assert launcher.wait()["address"] == "127.0.0.1"
+
+
+def test_on_a_host_network_ranks_meet_on_the_named_link_with_no_host_name_and_no_dns(tmp_path):
+    alone = ["unshare", "--user", "--map-root-user", "--net", "--uts", "sh", "-c"]
+    setup = "ip link add fabric0 type veth peer name far && ip address add 192.0.2.1/24 dev fabric0"
+    setup += " && ip link set lo up && ip link set fabric0 up && ip link set far up && hostname nameless"
+    if not shutil.which("unshare") or subprocess.run([*alone, setup], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace")
+    start = [*alone, setup + ' && exec "$@"', "sh", *MODULE]
+    env = {"RELIGHT_POD_IP": "198.51.100.1", "NCCL_SOCKET_IFNAME": "fabric", "RELIGHT_PROCS": "2"}
+    with Launcher(tmp_path, ["python", "train.py"], start=start, **env) as launcher:
+        report = launcher.succeed("""
+            import os, torch
+            assert os.environ["GLOO_SOCKET_IFNAME"] == "fabric0"
+            torch.distributed.init_process_group("gloo")
+            torch.distributed.barrier()
+            torch.distributed.destroy_process_group()
+        """)
+    assert report["address"] == "192.0.2.1"
+    assert "hostname" not in launcher.log  # torch's complaint about a look-up that failed
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ Steps go onto a shared `Board`. Rare events are JSON packets on a Unix socket, a
 """
 
 import contextlib
+import ctypes
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from relight.rank.board import Board, Step
 
 MAX_PACKET_BYTES = 1 << 17
 _MAX_TEXT_CHARS = 8000
+_MFD_CLOEXEC = 1
 
 
 class Link:
@@ -30,7 +32,7 @@ class Link:
         self._callbacks: dict[str, list[Callable[[], object]]] = {}
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(1.0)
-        memory = os.memfd_create("relight-steps")
+        memory = ctypes.CDLL(None).memfd_create(b"relight-steps", _MFD_CLOEXEC)  # conda's Python has none in `os`
         try:
             self._board = Board(memory)
             self._board.write(self._last)
