@@ -9,28 +9,19 @@ import argparse
 import json
 import os
 import random
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.process import cpu_seconds, peak_megabytes
 from relight.api.signals import GPU_CONDITION
 from tests.agent import fake_nvml
 from tests.agent.rig import Rig, until, xid
 
 STORM_LINES = 100_000
 FAULT = b"[9.1] NVRM: Xid (PCI:000f:01:00): 79, GPU has fallen off the bus.\n"
-
-
-def peak_megabytes(pid):
-    return int(re.search(r"(?:VmHWM|VmRSS):\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 def measure_agent(folder, *, idle_seconds):

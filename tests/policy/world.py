@@ -303,11 +303,11 @@ class World:
         for job in self.jobs:
             for serial, each in list(job.launchers.items()):
                 pod = each.pod
+                starting = each.placed_at and not (pod.running_since or pod.exit or pod.node in self._cut_at)
                 if pod.deleted_at and self.now >= pod.deleted_at + (15 if pod.node in self._cut_at else 1):
                     del job.launchers[serial]
-                elif each.placed_at and not (pod.running_since or pod.exit or pod.node in self._cut_at):
-                    if self.now >= each.placed_at + START_SECONDS:
-                        job.change_pod(each, running_since=self.now)
+                elif starting and self.now >= each.placed_at + START_SECONDS:
+                    job.change_pod(each, running_since=self.now)
         # Jobs' pods reach the scheduler in turn, which is what lets two gangs split the nodes between them.
         pending = [(job, each) for job in self.jobs for each in job.launchers.values() if not each.pod.node]
         for job, each in sorted(pending, key=lambda pair: pair[1].pod.serial):

@@ -1,6 +1,7 @@
-"""Generates the CustomResourceDefinition. `python -m relight.api.crd`, in the checkout, rewrites both copies."""
+"""Generates the CustomResourceDefinition. `python -m relight.api.crd`, in the checkout, rewrites its copies."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from relight.api.job import MAX_NAME_CHARS, POD_FIELDS, JobSpec
 from relight.api.status import JobStatus
 
 COPIES = (Path("crds/trainingjobs.relight.dev.yaml"), Path("charts/relight/templates/crd.yaml"))
+REFERENCE = Path("docs/trainingjob.md")
 Schema = dict[str, Any]
 
 
@@ -163,6 +165,24 @@ def render() -> str:
     return header + yaml.safe_dump(unshared, sort_keys=False, width=120)
 
 
+def _rows(schema: Schema, prefix: str) -> Iterator[str]:
+    for name, field in schema.get("properties", {}).items():
+        default = f"`{json.dumps(field['default'])}`" if "default" in field else ""
+        kind = " or ".join(field["enum"]) if "enum" in field else field["type"]
+        yield f"| `{prefix}{name}` | {kind} | {default} | {' '.join(field['description'].split())} |"
+        if name not in ("template", "gang", "budget", "recoveries"):  # Kubernetes' own, and the controller's
+            yield from _rows(field.get("items", field), f"{prefix}{name}{'[]' * ('items' in field)}.")
+
+
+def reference() -> str:
+    parts = ["# TrainingJob reference", "Generated from the API types. [Jobs](jobs.md) explains their use."]
+    for title, schema in (("spec", _spec()), ("status", _status())):
+        table = ["| Field | Type | Default | Meaning |", "|---|---|---|---|", *_rows(schema, "")]
+        parts += [f"## {title}", "\n".join(table)]
+    return "\n\n".join(parts) + "\n"
+
+
 if __name__ == "__main__":
+    REFERENCE.write_text(reference())
     for copy in COPIES:
         copy.write_text(render())

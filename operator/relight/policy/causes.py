@@ -11,5 +11,9 @@ RESTART_TIMEOUT = "restart-timeout"
 STALL = "stall"
 STRAGGLER = "straggler"
 NON_FINITE_LOSS = "non-finite-loss"
+# The node policy's.
+MANUAL = "manual"
+NODE_CONDITION = "node-condition"
+PROBE_FAILED = "probe-failed"
 
 OWN = frozenset(value for name, value in list(globals().items()) if name.isupper())

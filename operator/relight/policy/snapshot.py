@@ -49,7 +49,8 @@ class Contact:
     evidence: Evidence | None = None  # the latest, kept after the report that carried it
 
     def when(self, launcher_time: float) -> float:
-        return min(launcher_time + self.offset, self.heard_at)
+        """On our clock. A launcher's word is bounded, so that no report can put an impossible date in the status."""
+        return min(max(launcher_time + self.offset, 0.0), self.heard_at)
 
 
 @dataclass(frozen=True, kw_only=True)

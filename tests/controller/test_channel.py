@@ -1,0 +1,80 @@
+"""The real TLS port, on loopback."""
+
+import asyncio
+import contextlib
+import json
+import ssl
+import time
+
+import pytest
+
+from relight import wire
+from relight.controller import identity
+from relight.controller.channel import Channel
+
+IDENTITY = identity.generate()
+
+
+def hello(**changes):
+    fields = {"namespace": "a", "job": "a", "job_uid": "a", "pod": "a-1", "pod_uid": "1", "token": IDENTITY.token("a")}
+    return wire.encode(wire.Hello(**fields | changes))
+
+
+def report(**changes):
+    return json.dumps({"sent_at": 100.0, "state": "idle"} | changes).encode() + b"\n"
+
+
+def say(*messages):
+    """Returns the contacts that the controller got from these messages, and how often it refused."""
+
+    async def talk():
+        contacts, served = [], asyncio.Event()
+
+        async def serve(_, line):
+            await line.listen(lambda: None)
+            contacts.append(line.contact)
+            served.set()
+
+        channel = Channel(IDENTITY, serve)
+        async with await channel.open("127.0.0.1", 0) as server:
+            trust = ssl.create_default_context(cadata=IDENTITY.certificate.decode())
+            _, writer = await asyncio.open_connection(
+                *server.sockets[0].getsockname(), ssl=trust, server_hostname=identity.SERVER_NAME
+            )
+            writer.write(b"".join(messages))
+            writer.close()
+            while not (served.is_set() or channel.refused):
+                await asyncio.sleep(0.01)
+            with contextlib.suppress(OSError):
+                await writer.wait_closed()
+        return contacts, channel.refused
+
+    return asyncio.run(asyncio.wait_for(talk(), 60))
+
+
+def test_a_report_is_put_on_our_clock_and_fields_from_the_future_are_ignored():
+    before = time.time()
+    [contact], refused = say(hello(), report(started_at=90.0, invented_later=1))
+    assert before - 10 <= contact.when(contact.report.started_at) <= time.time() - 10
+    assert (refused, contact.hung_up) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        pytest.param([hello(job_uid="b")], id="another job"),
+        pytest.param([hello(token="é")], id="odd token"),
+        pytest.param([hello(version=2)], id="newer protocol"),
+        pytest.param([hello(pod="x" * 5000)], id="oversized hello"),
+        pytest.param([b"GET / HTTP/1.1\r\n"], id="no hello"),
+        pytest.param([hello(), b"x" * (wire.MAX_MESSAGE_BYTES + 1)], id="oversized"),
+        pytest.param([hello(), b"{]\n"], id="not JSON"),
+        pytest.param([hello(), report(state="sleeping")], id="unknown state"),
+        pytest.param([hello(), report(sent_at=float("nan"))], id="not a number"),
+        pytest.param([hello(), report(progress={"step": 10**30})], id="huge step"),
+        pytest.param([hello(), report(warnings={"not a reason": ""})], id="odd warning"),
+        pytest.param([hello(), report() * 2000], id="flood"),
+    ],
+)
+def test_what_breaks_the_protocol_is_refused(messages):
+    assert say(*messages) == ([], 1)

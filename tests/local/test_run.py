@@ -1,0 +1,54 @@
+"""`relight run`, as typed."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TRAINER = Path(__file__).with_name("trainer.py")
+RUN = [sys.executable, "-m", "relight", "run"]
+
+
+def run(*words, **env):
+    return subprocess.run([*RUN, *map(str, words)], capture_output=True, text=True, env=os.environ | env)
+
+
+def test_a_killed_rank_resumes_from_the_scripts_own_checkpoint(tmp_path):
+    arguments = ("--steps", 12, "--pause", 0, "--fault", "kill:1:8:1")
+    done = run("--standalone", "--nproc_per_node", 2, TRAINER, *arguments, RELIGHT_CHECKPOINT_DIR=str(tmp_path))
+    assert (done.returncode, done.stdout.count("from=5"), done.stdout.count("step=12 ")) == (0, 2, 2), done.stderr
+    assert "relight: finished at step 12, with 1 fault; availability" in done.stderr
+    assert "1. killed on rank 1: Process tier, recovered in" in done.stderr
+
+
+def test_max_restarts_counts_faults_with_no_new_progress():
+    done = run("--nproc-per-node=2", "--max-restarts=1", TRAINER, "--pause", 0, "--fault", "raise:1:3")
+    assert (done.returncode, done.stdout.count("start rank=0")) == (1, 2), done.stderr
+    assert "That is 2 in a row with no new progress, and maxRestarts is 1." in done.stderr
+
+
+def test_ctrl_c_ends_the_ranks():
+    with subprocess.Popen([*RUN, TRAINER], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        pid = int(process.stdout.readline().split("pid=")[1].split()[0])
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate()
+    assert (process.returncode, Path(f"/proc/{pid}").exists()) == (130, False)
+    assert "relight: stopped" in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--tee", "3", "--log_dir=x", TRAINER], "not supported: --tee, --log_dir"),
+        (["--nnodes", "2", TRAINER], "--nnodes must be 1"),
+        (["--nproc-per-node", "many", TRAINER], "--nproc-per-node"),
+        (["nothing.py"], "there is no script nothing.py"),
+    ],
+)
+def test_bad_flags_are_named(words, complaint):
+    done = run(*words)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert complaint in done.stderr
