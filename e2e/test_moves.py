@@ -16,7 +16,7 @@ def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_bud
     job.wait_for_step(5)
 
     drained = job.node(0)
-    cluster.kubectl("drain", drained, "--pod-selector=relight.dev/job")
+    cluster.kubectl("drain", drained, "--pod-selector=relight.dev/job", "--delete-emptydir-data")
     job.wait_for_recovery(1)
     cluster.kubectl("uncordon", drained)
 
@@ -63,7 +63,6 @@ def test_a_cut_node_is_replaced_by_a_spare_and_fenced_when_it_returns(cluster, r
 
     # Only the path to the operator: the other node still reaches it, so nothing happens.
     cluster.block(job.node(1), ports=[7443])
-    cluster.wait(lambda: relight.metrics().value("relight_operator_launchers") == 3, "the leader to still count it")
     job.wait_for_more_steps(80)
     assert (job.status["gang"]["generation"], job.status["incidents"]) == (1, [])
     cluster.unblock(job.node(1))

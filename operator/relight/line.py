@@ -54,6 +54,7 @@ def _gist(report: wire.Report) -> object:
     return (
         (report.state, report.generation, report.port, report.terminating, report.started_at),
         (len(report.failures), report.retries, report.reached, report.progress.first_at, report.progress.non_finite),
+        [each.stopped_since for each in report.ranks],
     )
 
 

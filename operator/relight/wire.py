@@ -155,7 +155,7 @@ class Report:
     terminating: bool = False  # the launcher got SIGTERM
     library: bool = False  # the ranks use `relight.Run`
     started_at: float | None = None
-    ended_step: int | None = None  # where the last ranks that made a step got to; kept across generations
+    ended_step: int | None = None  # where the last earlier generation that made a step got to
     failures: list[Failure] = field(default_factory=list)  # earliest first
     retries: list[Retry] = field(default_factory=list)  # the last few
     progress: Progress = field(default_factory=Progress)

@@ -371,6 +371,18 @@ spec:
                     type: array
                 type: object
                 description: What is known of checkpoint.path.
+              straggler:
+                properties:
+                  rank:
+                    description: The rank that the others keep waiting for.
+                    type: integer
+                  node:
+                    type: string
+                    description: Its node.
+                required:
+                - rank
+                type: object
+                description: Present while one rank is lastingly slower than the rest.
               incidents:
                 description: The latest 20 incidents, oldest first.
                 items:

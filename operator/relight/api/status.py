@@ -204,6 +204,13 @@ class CheckpointStatus(Model):
     """Unless the folder is shared, the ranks that depend on files on their own node."""
 
 
+class Straggler(Model):
+    rank: int
+    """The rank that the others keep waiting for."""
+    node: str | None = None
+    """Its node."""
+
+
 class JobStatus(Model):
     version: int = 1
     """The format of this status."""
@@ -233,6 +240,8 @@ class JobStatus(Model):
     """When the job succeeded or failed."""
     checkpoint: CheckpointStatus | None = None
     """What is known of checkpoint.path."""
+    straggler: Straggler | None = None
+    """Present while one rank is lastingly slower than the rest."""
     incidents: list[Incident] = Field(default_factory=list)
     """The latest 20 incidents, oldest first."""
     totals: Totals = Field(default_factory=Totals)

@@ -149,7 +149,7 @@ class Supervisor:
 
         def overtaken() -> bool:
             """By a fault: the save may be waiting for a rank that is gone."""
-            return self._signal is None and self._order.generation > first.generation and not self._order.graceful
+            return self._signal is None and first.graceful and not self._order.graceful
 
         if self._signal or first.graceful:
             number = signal.SIGINT if self._signal == signal.SIGINT else signal.SIGTERM
@@ -208,7 +208,7 @@ class Supervisor:
     def _read_steps(self) -> None:
         if self._generation:
             self._generation.tally.read()
-            if (step := self._generation.tally.progress().step) is not None:
+            if not self._current and (step := self._generation.tally.progress().step) is not None:
                 self._ended_step = step
 
     def _state(self) -> Literal["warming", "idle", "stopping", "running", "failed", "succeeded"]:

@@ -27,6 +27,8 @@ def decide(snapshot: Snapshot, memory: Memory, now: float) -> Decision:
     job = Pass(snapshot, memory, now)
     if job.status.finished_at is None:
         _run(job)
+    if job.gang.started_at is None or job.status.finished_at is not None:
+        watch.rest(job)
     if job.status.finished_at is not None:
         _clean_up(job, job.status.finished_at)
     pool.plan_changes(job)
