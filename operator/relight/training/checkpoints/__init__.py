@@ -1,0 +1,1 @@
+"""Checkpoints in the format of torch.distributed.checkpoint: atomic, checksummed, fenced and replicated."""
