@@ -1,7 +1,6 @@
 """Trains the example, breaks it, and shows it heal: `make demo`."""
 
 import argparse
-import contextlib
 import os
 import re
 import secrets
@@ -25,6 +24,10 @@ XID = "NVRM: Xid (PCI:000f:01:00): 79, pid='<unknown>', name=<unknown>, GPU has 
 PATIENCE = 240
 
 _STARTED = time.time()
+
+
+class Failure(Exception):
+    """Training has ended, so there is no use in waiting."""
 
 
 def say(text, at=None):
@@ -86,6 +89,9 @@ def example_job(folder):
 
 def on_cluster(cluster, release, namespace):
     def read_lines():
+        status = cluster.get("trainingjobs", job["metadata"]["name"], namespace).get("status", {})
+        if status.get("phase") == "Failed":
+            raise Failure(f"the job failed: {status['message']}")
         pods = [pod for pod in cluster.list("pods", namespace) if pod["status"]["phase"] == "Running"]
         names = [pod["metadata"]["name"] for pod in pods]
         return [line for name in names for line in parse(cluster.logs(name, namespace), name)]
@@ -93,9 +99,10 @@ def on_cluster(cluster, release, namespace):
     def node_of(rank):
         return cluster.get("pods", training.start_of(rank).source, namespace)["spec"]["nodeName"]
 
+    job = example_job(namespace)
     training = Training(read_lines)
     cluster.kubectl("create", "configmap", "train-script", f"--from-file={SCRIPT}", "-n", namespace)
-    cluster.apply(example_job(namespace), namespace=namespace)
+    cluster.apply(job, namespace=namespace)
     say("applied the TrainingJob: a small language model, DDP, 3 pods")
     training.watch(45)
 
@@ -139,7 +146,7 @@ def with_cluster():
         cluster.create_namespace(namespace)
         try:
             on_cluster(cluster, release, namespace)
-        except (TimeoutError, RuntimeError):
+        except (Failure, TimeoutError, RuntimeError):
             print(cluster.describe(namespace), cluster.describe(release.namespace), file=sys.stderr)
             raise
         finally:
@@ -152,7 +159,13 @@ def on_one_host():
     relight = (sys.executable, "-m", "relight")
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         command = (*relight, "run", "--nproc-per-node=3", SCRIPT, f"--checkpoint-dir={folder}/ckpt", ENDLESS)
-        training = Training(lambda: parse(Path(log.name).read_text(), "this host"))
+
+        def read_lines():
+            if process.poll() is not None:
+                raise Failure(f"relight run exited with {process.returncode}")
+            return parse(Path(log.name).read_text(), "this host")
+
+        training = Training(read_lines)
         say("relight run --nproc-per-node=3 examples/train.py")
         with subprocess.Popen(command, stdout=log, stderr=log) as process:
             try:
@@ -164,7 +177,7 @@ def on_one_host():
                     say(f"FAULT: killed rank {rank}", fault)
                     training.recovers(fault)
                 training.watch(20)
-            except TimeoutError:
+            except (Failure, TimeoutError):
                 print(Path(log.name).read_text()[-5000:], file=sys.stderr)
                 raise
             finally:
@@ -174,6 +187,7 @@ def on_one_host():
 
 
 def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up then too
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--one-host", action="store_true", help="start no cluster")
     if not parser.parse_args().one_host:
@@ -185,7 +199,9 @@ def main():
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up then too
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.exit(main())
-    sys.exit(130)
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (Failure, TimeoutError) as error:
+        sys.exit(f"error: {error}")
