@@ -43,3 +43,22 @@ quarantine:
 
 prometheus:
   url: ""
+
+monitoring:
+  serviceMonitor: auto
+  podMonitor: auto
+  prometheusRule: auto
+  labels: {}
+  interval: 15s
+  alerts:
+    availabilityObjective: 0.98
+    recoverySeconds: 120
+    restartsPerHalfHour: 4
+    checkpointAgeSeconds: 7200
+    disabled: []
+    runbookUrl: ""
+  grafana:
+    dashboards: true
+    alerts: false
+    datasourceUid: prometheus
+    namespace: ""

@@ -1,0 +1,132 @@
+# The one source of the PrometheusRule and of Grafana's alerts. The chart replaces <NAME> with monitoring.alerts.NAME.
+#
+# critical: training has stopped, or nothing would heal it, and only a person can change that. warning: it can wait.
+# Series move to another pod with the lease, so every rule aggregates the pod away.
+# `.Labels` means the same to both, and Grafana would take a dollar sign for an environment variable.
+
+- alert: RelightJobFailed
+  severity: critical
+  for: 0s
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} has failed and will not be restarted.
+  expr: |
+    max by (namespace, training_job) (relight_job_phase{phase="Failed"}) == 1
+    and time() - max by (namespace, training_job) (relight_job_finished_timestamp_seconds) < 6 * 3600
+
+- alert: RelightRecoverySlow
+  severity: critical
+  for: 1m
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} is not training again <recoverySeconds> s after a fault.
+  expr: |
+    max by (namespace, training_job) (relight_job_recovering_seconds) > <recoverySeconds>
+    unless max by (namespace, training_job) (relight_job_condition{condition="Scheduled"}) == 0
+
+- alert: RelightJobWaitingForNodes
+  severity: critical
+  for: 3m
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} has lost a node and has nowhere to go.
+  expr: |
+    max by (namespace, training_job) (relight_job_condition{condition="Scheduled"}) == 0
+    and max by (namespace, training_job) (relight_job_phase{phase="Recovering"}) == 1
+
+- alert: RelightJobLooping
+  severity: critical
+  for: 0s
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} was restarted more than <restartsPerHalfHour> times in 30 minutes.
+  # The subquery joins the leaders' series into one, and its ends give a whole number where increase() extrapolates.
+  expr: |
+    max by (namespace, training_job) (relight_job_restarts_total)
+    - min_over_time((max by (namespace, training_job) (relight_job_restarts_total))[30m:1m]) > <restartsPerHalfHour>
+    and max by (namespace, training_job) (relight_job_phase{phase=~"Running|Recovering"}) == 1
+
+- alert: RelightJobStalled
+  severity: critical
+  for: 5m
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} makes no steps, and no restart has cured that.
+  expr: |
+    max by (namespace, training_job) (relight_job_condition{condition="Stalled"}) == 1
+    and max by (namespace, training_job) (relight_job_phase{phase="Running"}) == 1
+
+- alert: RelightJobNotStarting
+  severity: warning
+  for: 15m
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} waits for nodes, or its pods cannot start.
+  expr: |
+    min by (namespace, training_job) (relight_job_condition{condition=~"Scheduled|LaunchersConnected|Resumable"}) == 0
+    and max by (namespace, training_job) (relight_job_phase{phase="Pending"}) == 1
+
+- alert: RelightAvailabilityLow
+  severity: warning
+  for: 15m
+  summary: The availability of job {{ .Labels.namespace }}/{{ .Labels.training_job }} is under <availabilityObjective>.
+  # In a job's first hour one routine recovery would be enough.
+  expr: |
+    max by (namespace, training_job) (relight_job_availability_ratio) < <availabilityObjective>
+    and sum by (namespace, training_job) (max by (namespace, training_job, state) (relight_job_seconds_total{state!="suspended"})) > 3600
+    and max by (namespace, training_job) (relight_job_phase{phase=~"Running|Recovering"}) == 1
+
+- alert: RelightCheckpointStale
+  severity: warning
+  for: 15m
+  summary: Job {{ .Labels.namespace }}/{{ .Labels.training_job }} has saved no checkpoint for over <checkpointAgeSeconds> s.
+  expr: |
+    max by (namespace, training_job) (relight_job_unsaved_seconds) > <checkpointAgeSeconds>
+
+- alert: RelightStraggler
+  severity: warning
+  for: 10m
+  summary: One slow rank holds back job {{ .Labels.namespace }}/{{ .Labels.training_job }}.
+  expr: |
+    max by (namespace, training_job) (relight_job_condition{condition="Straggling"}) == 1
+    and max by (namespace, training_job) (relight_job_phase{phase="Running"}) == 1
+
+- alert: RelightLossNotFinite
+  severity: warning
+  for: 5m
+  summary: The loss of job {{ .Labels.namespace }}/{{ .Labels.training_job }} is NaN or infinite.
+  expr: |
+    max by (namespace, training_job) (relight_job_condition{condition="NonFiniteLoss"}) == 1
+    and max by (namespace, training_job) (relight_job_phase{phase="Running"}) == 1
+
+- alert: RelightNodeQuarantined
+  severity: warning
+  for: 0s
+  summary: Node {{ .Labels.node }} is in quarantine ({{ .Labels.reason }}).
+  expr: |
+    max by (node, reason) (relight_node_quarantined{reason!="manual"}) == 1
+
+- alert: RelightNodeNeedsRepair
+  severity: warning
+  for: 5m
+  summary: Node {{ .Labels.node }} keeps failing, and no probe will release it.
+  expr: |
+    max by (node) (relight_node_needs_person) == 1
+    unless max by (node) (relight_node_quarantined{reason="manual"})
+
+- alert: RelightQuarantineCapReached
+  severity: critical
+  for: 2m
+  summary: So many nodes are in quarantine that a bad one is left in service.
+  expr: |
+    max(relight_quarantine_cap_reached) == 1
+
+- alert: RelightAgentDown
+  severity: warning
+  for: 5m
+  summary: The agent on {{ .Labels.node }} does not answer or cannot read the kernel log, so faults there go unseen.
+  expr: |
+    max by (node) (up{job="relight-agent"}) == 0
+    or max by (node) (relight_agent_kernel_log_readable) == 0
+
+- alert: RelightOperatorDown
+  severity: critical
+  for: 2m
+  summary: No operator replica leads. Jobs train on, but nothing heals them.
+  expr: |
+    absent(relight_operator_leader == 1)
+
+- alert: RelightOperatorErrors
+  severity: warning
+  for: 15m
+  summary: The operator keeps failing to evaluate a job or to write its status.
+  expr: |
+    sum(rate(relight_operator_errors_total[5m])) > 0
