@@ -75,6 +75,17 @@ def test_without_min_nodes_the_job_waits_says_why_and_takes_the_node_back():
     assert job.status.ledger.seconds["waiting"] > 190
 
 
+def test_a_node_whose_old_launcher_is_heard_again_is_used_again_at_once():
+    world = World(3)
+    job = world.start()
+    world.cut.add("n3")
+    world.wait(8)
+    old = job.member(2)
+    world.cut.clear()
+    assert world.until(lambda: job.training) < 10
+    assert (old.order.action, old.has_ranks) == ("finish", False)
+
+
 def test_with_min_nodes_the_job_shrinks_and_grows_back_ever_more_cautiously():
     world = World(3)
     job = world.start(min_nodes=2, library=True)

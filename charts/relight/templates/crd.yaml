@@ -656,6 +656,9 @@ spec:
                           description: When it was found bad.
                           format: date-time
                           type: string
+                        pod:
+                          type: integer
+                          description: The pod that was there.
                         lost:
                           description: It stopped answering, so it is no use even as a last resort.
                           type: boolean

@@ -133,6 +133,8 @@ class Avoided(Model):
     """A node that new pods keep off, though it is not cordoned."""
     since: Time
     """When it was found bad."""
+    pod: int | None = None
+    """The pod that was there."""
     lost: bool = False
     """It stopped answering, so it is no use even as a last resort."""
 

@@ -84,8 +84,12 @@ class Worker:
         await line.listen(self.wake)
 
     def contacts(self) -> dict[int, Contact]:
-        lines = ((serial, self.lines.get(body["metadata"]["uid"])) for serial, body in self._bodies.items())
-        return {serial: line.contact for serial, line in lines if line and line.contact}
+        """By serial. A launcher whose pod is gone is among them, as the sign that its node is back."""
+        return {
+            serial: line.contact
+            for uid, line in self.lines.items()
+            if line.contact and (serial := self._serials[uid]) and self._uid(serial) in (uid, None)
+        }
 
     def series(self) -> list[tuple[float, int, float | None]]:
         """(time, step, loss), from the launcher that knows the loss and has seen most of the run."""

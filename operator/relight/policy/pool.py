@@ -1,5 +1,6 @@
 """Keeps the right pods in existence: the gang, the pods that it could grow by, and the spares."""
 
+from relight.api.status import Avoided
 from relight.policy import hardware, liveness, placement
 from relight.policy.decision import Pass
 from relight.policy.recovery import retire
@@ -14,7 +15,7 @@ _YIELD_SPARES_SECONDS = 60.0
 def tend(job: Pass) -> None:
     gang, pods = job.gang, job.snapshot.pods
     running = set(gang.ranks) if gang.started_at is not None else set()
-    gang.avoid = [each for each in gang.avoid if not each.lost or not _is_back(job, each.node, each.since)]
+    gang.avoid = [each for each in gang.avoid if not each.lost or not _is_back(job, each)]
     for serial in list(gang.pods):
         if serial not in running and serial in pods and _is_useless(job, pods[serial]):
             retire(job, serial)
@@ -44,9 +45,10 @@ def _spares(job: Pass) -> int:
     return 0 if any(each.unplaced <= job.spec.spares for each in rivals) else job.spec.spares
 
 
-def _is_back(job: Pass, name: str, lost_at: float) -> bool:
-    node = job.node(name)
-    return job.now > lost_at + _LOST_SECONDS or (node.ready and node.ready_since > lost_at)
+def _is_back(job: Pass, lost: Avoided) -> bool:
+    node, contact = job.node(lost.node), job.snapshot.contacts.get(lost.pod or 0)
+    heard = contact is not None and contact.heard_at > lost.since
+    return heard or (node.ready and node.ready_since > lost.since) or job.now > lost.since + _LOST_SECONDS
 
 
 def _is_useless(job: Pass, pod: Pod) -> bool:

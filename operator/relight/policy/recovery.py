@@ -75,7 +75,8 @@ def _remove_pods(job: Pass, fault: Fault) -> None:
     elif fault.tier == "Node" and not (job.status.budget.exhausted and fault.blame == "application"):
         retire(job, fault.serial)  # the pod that a job fails on stays, for its log
     if fault.avoid_node and fault.node and all(each.node != fault.node for each in job.gang.avoid):
-        job.gang.avoid.append(Avoided(node=fault.node, since=job.now, lost=fault.cause == causes.NODE_LOST))
+        lost = fault.cause == causes.NODE_LOST
+        job.gang.avoid.append(Avoided(node=fault.node, since=job.now, pod=fault.serial, lost=lost))
 
 
 def rename(job: Pass, fault: Fault) -> None:
