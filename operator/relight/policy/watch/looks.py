@@ -26,6 +26,7 @@ class Look:
     unseen: tuple[Member, ...]  # gave no answer
     diagnosis: Diagnosis
     waiting: frozenset[int]  # for other ranks
+    stopped: frozenset[int]
     exited: frozenset[int]
     positions: Mapping[int, object]  # in each rank's flight recorders
     work: str  # what shows that the job is not hung; empty if nothing does
@@ -97,6 +98,7 @@ def take(job: Pass, *, asked_at: float, before: Look | None) -> Look:
         unseen=tuple(unseen),
         diagnosis=diagnosis,
         waiting=waiting,
+        stopped=frozenset(rank for rank, each in ranks.items() if each.state in ("T", "t")),
         exited=frozenset(rank for rank, each in ranks.items() if each.state in ("X", "Z")),
         positions=positions,
         work=work,

@@ -107,7 +107,7 @@ def _verdict(
     lasting = sorted(
         rank
         for rank, at in stopped.items()
-        if look.asked_at >= max(at + _STOPPED_SECONDS, began + waits.proof) and rank in look.ranks
+        if look.asked_at >= max(at + _STOPPED_SECONDS, began + waits.proof) and rank in look.stopped
     )
     if lasting:
         return verdicts.stopped(job, look, lasting, at=began if job.last_step_at else stopped[lasting[0]])

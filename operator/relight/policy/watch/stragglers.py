@@ -2,6 +2,7 @@
 
 import statistics
 
+from relight.api.status import Straggler
 from relight.policy import causes, liveness, starting
 from relight.policy.decision import Fault, Member, Pass
 from relight.policy.watch import gauges
@@ -28,7 +29,7 @@ def judge(job: Pass, watch: Watch) -> Fault | None:
         clear(job, "NotMeasured")
         return None
     *others, (busy, slowest, member) = sorted(timed, key=lambda each: each[0])
-    usual = statistics.median(each[0] for each in others)
+    usual = statistics.median_high(each[0] for each in others)
     margin = max(_SLOWER * usual, _OF_A_STEP * (job.status.step_seconds or 0), _LEAST_SECONDS)
     # Of two slow ranks, stay with the first. And one that has been named must clearly recover.
     if watch.lag and (same := next((each for each in timed if each[1].rank == watch.lag.rank), None)):
@@ -51,6 +52,7 @@ def judge(job: Pass, watch: Watch) -> Fault | None:
         f"Rank {lag.rank} on {member.node} takes {busy / usual - 1:.0%} longer outside collectives than the others, "
         f"{busy:.3g} s a step against {usual:.3g} s{f' (its node: {readings})' if readings else ''}"
     )
+    job.status.straggler = Straggler(rank=lag.rank, node=member.node)
     if job.condition(CONDITION, True, "SlowRank", f"{summary}."):
         job.event(CONDITION, f"{summary}.", warning=True)
     if job.spec.on_straggler != "Move" or not _should_move(job, lag, member):
@@ -70,6 +72,7 @@ def judge(job: Pass, watch: Watch) -> Fault | None:
 
 
 def clear(job: Pass, reason: str) -> None:
+    job.status.straggler = None
     if _is_named(job):
         job.condition(CONDITION, False, reason)
 
