@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet
 VENV := .venv/.installed
 LOCK := requirements-dev.txt
 TORCH := $(shell grep '^torch==' $(LOCK))
+SELDOM_IMPORTED := /(tests|testing/_internal|transformers/models|plotly/graph_objs|mypyc?|pip|lightning|pytorch_lightning|torchmetrics)/
 
 export OMP_NUM_THREADS := 1
 
@@ -33,12 +34,14 @@ soak: $(VENV)
 venv: $(VENV)
 
 # PyPI's torch is a CUDA build of several gigabytes. Take one that pip has on disk, else PyTorch's CPU build.
+# Test pods cannot write bytecode, so it is compiled here, on every core and only where it pays.
 $(VENV): $(LOCK) pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) and sys.exit(); sys.exit("$(LOCK) needs Python 3.11 or later: make PYTHON=...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) --no-deps --no-index $(TORCH) 2>/dev/null || $(PIP) --no-deps --index-url https://download.pytorch.org/whl/cpu $(TORCH)
-	$(PIP) --no-deps --requirement $(LOCK)
-	$(PIP) --no-deps --editable .
+	$(PIP) --no-compile --no-deps --no-index $(TORCH) 2>/dev/null || $(PIP) --no-compile --no-deps --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	$(PIP) --no-compile --no-deps --requirement $(LOCK)
+	$(PIP) --no-compile --no-deps --editable .
+	$(BIN)/python -m compileall -qq -j0 -x '$(SELDOM_IMPORTED)' .venv/lib || true  # some files need a later Python
 	touch $@
 
 # After a change to pyproject.toml. Keeps the pins that still fit.
