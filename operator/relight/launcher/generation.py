@@ -50,6 +50,8 @@ class Generation:
         self.warnings: dict[str, str] = {}
         self._outputs: dict[int | None, Output] = {}  # by rank, and None for the store
         self._succeeded: set[int] = set()
+        self._raisers: set[int] = set()
+        self._gone: set[int | None] = set()
         self._dying: dict[int | None, float] = {}  # ranks seen on their way out, and no later than when
 
     @property
@@ -133,9 +135,16 @@ class Generation:
 
     def _raised(self, rank: int, exit_code: int, at: float) -> None:
         # A killed rank's sockets close before its exit is announced, and its victims must not be taken for the cause.
+        # So one that is gone or going by now, without having raised, is dated before this one.
+        before = at - 1e-6
+        self._raisers.add(rank)
         for other, child in self.children.items():
-            if other != rank and not child.exit_code.done() and ((x := processes.stat(child.pid)) is None or x.exiting):
-                self._dying.setdefault(other, at - 1e-6)
+            if other not in self._raisers | self._gone and ((x := processes.stat(child.pid)) is None or x.exiting):
+                self._dying.setdefault(other, before)
+        self.failures = [
+            each if each.rank in self._raisers else dataclasses.replace(each, at=min(each.at, before))
+            for each in self.failures
+        ]
         self._fail(rank, exit_code, at, self._outputs[rank].tail())
 
     def _exited(self, rank: int | None, exit_code: int) -> None:
@@ -151,6 +160,7 @@ class Generation:
             self._fail(rank, exit_code, self._dying.get(rank, at), self._outputs[rank].tail())
         else:
             self._succeeded.add(rank)
+        self._gone.add(rank)
         self._dying.pop(rank, None)
         if self.failures:
             self.host.failed()
