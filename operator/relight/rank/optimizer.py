@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from relight.rank import drill
 from relight.rank.link import connect
 
 
@@ -56,6 +57,7 @@ def install(module: Any) -> None:
         return
     # This form of torch.compiler.disable does not import the compiler until it is called. It takes no methods.
     uncompiled = getattr(sys.modules["torch"], "_disable_dynamo", lambda hook: hook)
+    drill.install(module)
     counter = _Counter()
     module.register_optimizer_step_pre_hook(uncompiled(lambda *_: counter.before()))
     module.register_optimizer_step_post_hook(uncompiled(lambda optimizer, *_: counter.after(optimizer)))

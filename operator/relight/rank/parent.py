@@ -15,7 +15,7 @@ import socket
 import sys
 from typing import Any
 
-from relight.rank import script, store
+from relight.rank import drill, script, store
 from relight.rank.link import MAX_PACKET_BYTES
 from relight.rank.preload import preload, touched_cuda
 
@@ -35,6 +35,7 @@ def main() -> None:
     gc.enable()
     cold = "importing torch started CUDA, which a forked process cannot use" if touched_cuda() else ""
     _send(launcher, kind="ready", store=sys.modules["torch"].distributed.is_available(), cold=cold)
+    drill.say("warm")
 
     request, fds = _fork_on_request(launcher)
     os.setsid()
