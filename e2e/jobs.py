@@ -1,9 +1,11 @@
 """Applies TrainingJobs and looks at them, as their owner would."""
 
+import contextlib
 import re
+import shutil
 from pathlib import Path
 
-from e2e.cluster import images
+from e2e.cluster import Release, images, running
 from e2e.cluster.cluster import LOCAL_PATH, SHARED_PATH
 
 TRAINER = Path(__file__).parents[1] / "tests/local/trainer.py"
@@ -37,6 +39,26 @@ def leader(cluster):
     """The operator pod that holds the lease."""
     holder = cluster.get("leases", "relight-operator", "relight-system")["spec"]["holderIdentity"]
     return cluster.get("pods", holder or "none", "relight-system")
+
+
+@contextlib.contextmanager
+def workspace(namespace):
+    """For a program outside pytest: a cluster, the installed chart, and a namespace that is removed afterwards."""
+    with running(4) as cluster:
+        release = Release(cluster)
+        release.install()
+        release.reset_nodes()
+        cluster.create_namespace(namespace)
+        try:
+            yield cluster, release
+        except Exception:
+            cluster.restore()
+            print(cluster.describe(namespace), cluster.describe(Release.namespace), sep="\n")
+            raise
+        finally:
+            cluster.remove_namespace(namespace)
+            shutil.rmtree(cluster.shared_dir / "job", ignore_errors=True)
+            release.reset_nodes()
 
 
 class Job:
@@ -108,6 +130,14 @@ class Job:
 
     def wait_for_more_steps(self, count=3, timeout=60):
         self.wait_for_step(self.steps()[-1][0] + count, timeout)
+
+    def resumed_at(self, node_rank=0):
+        """When the script logged its first step after its last start."""
+        log = self.log(node_rank)
+        return float(re.search(r"step=\d+ rank=\d+ at=([\d.]+)", log[log.rindex("start rank=") :])[1])
+
+    def resumed_from(self, node_rank=0):
+        return int(re.findall(r"from=(\d+)", self.log(node_rank))[-1])
 
     def rank_pid(self, node_rank):
         return int(re.findall(r"start rank=\d+ size=\d+ pid=(\d+)", self.log(node_rank))[-1])

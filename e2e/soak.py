@@ -9,16 +9,15 @@ import contextlib
 import os
 import random
 import re
-import shutil
 import subprocess
 import sys
 import time
 
-from e2e.cluster import Release, running
-from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest
+from e2e.cluster import Release
+from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest, workspace
 from tests.agent.sysfs import Sysfs
 
-NAMESPACE = "soak"
+NAMESPACE = f"soak-{os.getpid()}"
 RANKS = 3
 OVERLAP = 0.25
 KINDS = {"kill": 5, "exception": 4, "hang": 2, "xid": 2, "flap": 2, "cut": 2, "drain": 2, "operator": 2}
@@ -172,22 +171,8 @@ def main():
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
-    with running(4) as cluster:
-        release = Release(cluster)
-        release.install()
-        release.reset_nodes()
-        cluster.create_namespace(NAMESPACE)
-        try:
-            soak(cluster, options.faults, options.seed)
-        except Exception:
-            cluster.restore()
-            print(cluster.describe(NAMESPACE), cluster.describe(Release.namespace), sep="\n")
-            raise
-        finally:
-            cluster.remove_namespace(NAMESPACE)
-            shutil.rmtree(cluster.shared_dir / "job", ignore_errors=True)
-            release.reset_nodes()
-            cluster.wait(lambda: NAMESPACE not in cluster.kubectl("get", "namespaces"), "the namespace to go")
+    with workspace(NAMESPACE) as (cluster, _):
+        soak(cluster, options.faults, options.seed)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,8 @@
 """Pods that are taken away, and nodes that vanish."""
 
-import re
 import time
 
 from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest
-
-
-def resumed_from(job, node_rank=0):
-    return int(re.findall(r"from=(\d+)", job.log(node_rank))[-1])
 
 
 def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_budget(cluster, relight, namespace):
@@ -49,7 +44,7 @@ def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_bud
     cluster.wait(lambda: not job.pods(), "the pods to go")
     job.change(suspend=False)
     status = job.wait_for_training()
-    assert resumed_from(job) >= reached
+    assert job.resumed_from() >= reached
     assert (len(status["incidents"]), status["ledger"]["seconds"]["suspended"] > 0) == (3, True)
 
 
@@ -99,6 +94,6 @@ def test_a_power_cycle_of_the_whole_cluster_spends_no_budget(cluster, relight, n
     cluster.power_cycle()
     incident = job.wait_for_recovery(1, timeout=180)
     assert (incident["blame"], job.status["budget"]["used"]) == ("infrastructure", 0)
-    assert resumed_from(job) >= 20
+    assert job.resumed_from() >= 20
     assert job.steps()[0][1] > lost_at
     relight.wait_until_ready()

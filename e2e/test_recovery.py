@@ -16,9 +16,7 @@ def test_a_job_survives_a_killed_rank_and_then_xid_79(cluster, relight, namespac
     first = job.wait_for_recovery(1)
     assert (first["cause"], first["tier"], first["rank"], first["node"]) == ("killed", "Process", 1, job.node(1))
     assert set(job.pods()) == pods
-    log = job.log()
-    resumed_at = float(re.search(r"step=\d+ rank=0 at=([\d.]+)", log[log.rindex("start rank=0") :])[1])
-    assert abs(first["recoverySeconds"] - (resumed_at - killed_at)) < 0.3
+    assert abs(first["recoverySeconds"] - (job.resumed_at() - killed_at)) < 0.3
     assert abs(sum(first["stages"].values()) - first["recoverySeconds"]) < 0.01
 
     bad = job.node(0)
@@ -28,7 +26,7 @@ def test_a_job_survives_a_killed_rank_and_then_xid_79(cluster, relight, namespac
     assert [node["metadata"]["name"] for node in cluster.list("nodes") if node["spec"].get("unschedulable")] == [bad]
     assert job.node(0) != bad
     assert len(pods & set(job.status["gang"]["ranks"])) == 2
-    assert int(re.findall(r"from=(\d+)", job.log(0))[-1]) >= 10
+    assert job.resumed_from() >= 10
     assert second["stepsLost"] <= 5
 
     metrics, ours = relight.metrics(), {"namespace": namespace, "training_job": "job"}

@@ -108,5 +108,6 @@ def disrupted(reason, message=""):
 def test_how_a_pod_ended(status, end, disruption):
     body = build() | {"status": status}
     body["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    body["spec"]["containers"].insert(0, {"name": "injected-proxy"})
     view = pod_view(body, None, 5.0)
     assert (view.exit and (view.exit.code, view.exit.reason), view.disruption) == (end, disruption)

@@ -31,6 +31,15 @@ def test_a_refused_pod_shows_in_the_status():
     assert job.status.message == "3 of 3 pods cannot be created: exceeded quota: gpus"
 
 
+def test_a_launcher_that_never_connects_shows_as_a_condition():
+    world = World()
+    job = world.apply()
+    job.report = lambda: None
+    world.wait(30)
+    assert (job.status.phase, job.status.condition("LaunchersConnected").reason) == ("Pending", "NeverConnected")
+    assert job.status.message.startswith("The launcher of pod job-1 has not reached the operator.")
+
+
 def test_spares_come_after_the_start_and_make_way_for_another_job():
     world = World()
     job = world.apply(nodes=2, spares=9)

@@ -296,6 +296,7 @@ class World:
         return self.now - began
 
     def _run_kubernetes(self):
+        away = set(self._cut_at)  # a kubelet finds its way back a moment after the launcher does
         self._cut_at = {name: self._cut_at.get(name, self.now) for name in self.cut | self.unheard}
         for name, node in self.nodes.items():
             if node.ready != (ready := self.now < self._cut_at.get(name, self.now) + 53):
@@ -304,7 +305,7 @@ class World:
             for serial, each in list(job.launchers.items()):
                 pod = each.pod
                 starting = each.placed_at and not (pod.running_since or pod.exit or pod.node in self._cut_at)
-                if pod.deleted_at and self.now >= pod.deleted_at + (15 if pod.node in self._cut_at else 1):
+                if pod.deleted_at and self.now >= pod.deleted_at + (15 if pod.node in away else 1):
                     del job.launchers[serial]
                 elif starting and self.now >= each.placed_at + START_SECONDS:
                     job.change_pod(each, running_since=self.now)

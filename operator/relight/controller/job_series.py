@@ -92,6 +92,11 @@ def _conditions(job: Job) -> Samples:
     return (([each.type], each.status == "True") for each in held if each.type not in _PHASES)
 
 
+def _straggler(job: Job) -> Samples:
+    found = job.status.straggler
+    return [([str(found.rank), found.node or ""], 1)] if found else []
+
+
 def _node_ranks(job: Job) -> Samples:
     # Pods may share a node, which is then listed once, under the lowest of them.
     ranks = {node: rank for rank, node in reversed(list(enumerate(job.nodes))) if node and job.active}
@@ -130,6 +135,7 @@ SERIES = (
     _gauge("job_unsaved_seconds", "The same, or since the first step if a job that should save has not.", _unsaved),
     _gauge("job_nodes", "The pods in which the job last started its ranks.", lambda job: len(job.nodes) or None),
     Series("job_node_rank", "gauge", "The node rank that the job runs on a node.", _node_ranks, ("node",)),
+    Series("job_straggler", "gauge", "1 for the rank that the others keep waiting for.", _straggler, ("rank", "node")),
     _gauge("job_finished_timestamp_seconds", "When the job succeeded or failed.", lambda job: job.status.finished_at),
     Series("faults_total", "counter", "Incidents by root cause.", _faults, ("cause",)),
     _counter("job_incidents_total", "Incidents of any cause.", lambda job: job.status.totals.incidents),

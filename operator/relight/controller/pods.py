@@ -12,6 +12,7 @@ from relight.controller.kube import Object
 from relight.controller.objects import owned, prefix_of
 
 _HOME = "/relight"
+LAUNCH = f"{_HOME}/launch"
 _SECRET_DIR = "/var/run/relight/secret"
 _SCRATCH_DIR = "/var/run/relight/scratch"
 _MOST_NAMED_NODES = 32
@@ -51,7 +52,7 @@ def build(job: Object, spec: JobSpec, status: JobStatus, serial: int, site: Inst
     pod["restartPolicy"] = "Never"  # a launcher's death is the controller's to judge
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
-    trainer["command"] = [f"{_HOME}/launch", *trainer["command"]]
+    trainer["command"] = [LAUNCH, *trainer["command"]]
     trainer["env"] = [*_environment(job, spec, pod, site), *(trainer.get("env") or [])]
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     pod["initContainers"] = [_installer(pod, status.gang.image, site.pull_policy), *(pod.get("initContainers") or [])]

@@ -2,8 +2,8 @@
 
 from relight.api import names
 from relight.api.base import parse_time
-from relight.api.job import trainer_of
 from relight.controller.kube import Object
+from relight.controller.pods import LAUNCH
 from relight.policy import causes
 from relight.policy.health import NodeHealth
 from relight.policy.snapshot import Exit, Node, Pod
@@ -36,7 +36,8 @@ def pod_view(body: Object, before: Pod | None, now: float) -> Pod:
     """The kubelet's times are whole seconds on another clock, so we note when we first saw a change instead."""
     metadata, status = body["metadata"], body.get("status", {})
     scheduled = _conditions(body).get("PodScheduled", {})
-    trainer = trainer_of(body["spec"])["name"]
+    # Not by position: an admission webhook may have put a sidecar first.
+    trainer = next((each["name"] for each in body["spec"]["containers"] if LAUNCH in each.get("command", ())), "")
     states = {each["name"]: each.get("state", {}) for each in status.get("containerStatuses", [])}
     setups = [each.get("state", {}) for each in status.get("initContainerStatuses", [])]
     waits = [each["waiting"] for each in (*setups, *states.values()) if "waiting" in each]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _TICK_SECONDS = 1.0
 _FINISHED_TICK_SECONDS = 5.0
+_FORGET_SECONDS = 10.0  # TCP would take a quarter of an hour to give up on a dead node
 _SPARE_LINES = 64  # beyond the job's pods: those on their way out, and new ones that the watch has not shown yet
 
 log = logging.getLogger(__name__)
@@ -161,7 +162,9 @@ class Worker:
         for uid, line in list(self.lines.items()):
             serial = self._serials[uid]
             known = self._uid(serial)
-            if known != uid and not line.open:
+            silent = line.contact is not None and time.time() > line.contact.heard_at + _FORGET_SECONDS
+            if known != uid and (silent or not line.open):
+                line.close()
                 del self.lines[uid], self._serials[uid]
             elif known == uid:
                 line.send(order_for(serial))

@@ -8,7 +8,7 @@ from relight.policy.snapshot import Pod
 
 _REPLACE_AFTER_SECONDS = 5.0  # a pod that dies before it has ranks would otherwise be made again at full speed
 _UNHEARD_SECONDS = 30.0  # a member that its peers reach, but that we cannot tell to restart
-_LOST_SECONDS = 90.0  # by then Kubernetes knows of a dead node too
+_LOST_SECONDS = 60.0  # by then Kubernetes knows of a dead node too
 _YIELD_SPARES_SECONDS = 60.0
 
 

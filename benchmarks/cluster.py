@@ -1,0 +1,83 @@
+"""What only the test cluster can show: the time to a cordon, memory, and nodes whose cable is pulled.
+
+Run from the repository's root: python -m benchmarks.cluster
+"""
+
+import statistics
+import time
+
+from e2e.cluster import Release
+from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest, workspace
+from relight.api.base import parse_time
+
+NAMESPACE = "benchmark"
+
+
+def cordon(cluster, repeat=9):
+    """Both clocks end when the API server's audit log, or its answer, says that the patch is done."""
+    ours, bare = [], []
+    for turn in range(repeat):
+        node = cluster.nodes[turn % len(cluster.nodes)]
+        began = time.time()
+        cluster.patch("nodes", node, {"metadata": {"labels": {"benchmark": str(turn)}}})
+        bare.append(time.time() - began)
+        time.sleep(3)
+        logged_at = cluster.log_kernel(node, XID_79)
+        time.sleep(1)
+        assert cluster.get("nodes", node)["spec"]["unschedulable"]
+        writes = (each for each in cluster.writes("relight-operator") if each["objectRef"]["resource"] == "nodes")
+        done = [parse_time(each["stageTimestamp"]) for each in writes if each["responseStatus"]["code"] == 200]
+        ours.append(min(at for at in done if at > logged_at) - logged_at)
+        cluster.kubectl("uncordon", node)
+    ours, bare = statistics.median(ours), statistics.median(bare)
+    print(f"Xid line to cordon: {ours * 1000:.0f} ms; a bare node patch: {bare * 1000:.0f} ms; {ours / bare:.1f} times")
+
+
+def cut(cluster, job, rank):
+    """Seconds from the cut to the next step in a survivor's log, and the steps lost."""
+    node, number, witness = job.node(rank), job.status["totals"]["incidents"] + 1, 1 - rank
+    cut_at = time.time()
+    cluster.cut(node)
+    incident = job.wait_for_recovery(number)
+    resumed_at = job.resumed_at(witness)
+    cluster.mend(node)
+    return resumed_at - cut_at, incident["stepsLost"]
+
+
+def node_loss(cluster, release, job, *, with_leader, repeat=3):
+    results = []
+    while len(results) < repeat:
+        release.wait_until_ready()
+        cluster.wait(
+            lambda: [each["status"]["phase"] for each in job.pods().values()] == ["Running"] * 3, "a spare", 120
+        )
+        time.sleep(10)  # for it to import torch
+        head = leader(cluster)
+        fitting = [rank for rank in (0, 1) if (job.node(rank) == head["spec"]["nodeName"]) == with_leader]
+        if fitting:
+            results.append(cut(cluster, job, fitting[0]))
+        else:
+            cluster.delete("pods", head["metadata"]["name"], Release.namespace)
+    seconds, lost = zip(*results, strict=True)
+    what = "The leader's node cut off, with a rank on it" if with_leader else "Node cut off, one spare, library script"
+    print(f"{what}: {statistics.median(seconds):.1f} s (worst {max(seconds):.1f}), {sum(lost)} steps lost", flush=True)
+
+
+def memory(cluster, release):
+    for component, pod in (("operator", leader(cluster)["metadata"]["name"]), ("agent", release.agent("n1"))):
+        status = cluster.exec(pod, Release.namespace, "cat", "/proc/1/status")
+        print(f"Peak resident memory of the {component}: {int(status.split('VmHWM:')[1].split()[0]) / 1024:.0f} MB")
+
+
+def main():
+    with workspace(NAMESPACE) as (cluster, release):
+        cordon(cluster)
+        job = Job(cluster, NAMESPACE, manifest(spares=1), RUN_TRAINER)
+        job.wait_for_training()
+        node_loss(cluster, release, job, with_leader=False)
+        memory(cluster, release)
+        node_loss(cluster, release, job, with_leader=True)
+
+
+if __name__ == "__main__":
+    main()
