@@ -253,10 +253,13 @@ def job():
         table(
             "All its nodes",
             {"node": "Node"},
-            {"Node rank": (f"max by (node) ({of('job_node_rank')})", "none")},
+            {
+                "Node rank": (f"max by (node) ({of('job_node_rank')})", "none"),
+                "Straggles": (f"max by (node) ({of('job_straggler')} or 0 * {of('job_node_rank')})", "bool_yes_no"),
+            },
             width=6,
             links={"Node": TO_NODE},
-            sort={"displayName": "Node rank", "desc": False},
+            sort={"displayName": "Straggles", "desc": True},
         ),
     ]
     variables = [

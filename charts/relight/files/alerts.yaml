@@ -74,10 +74,9 @@
 - alert: RelightStraggler
   severity: warning
   for: 10m
-  summary: One slow rank holds back job {{ .Labels.namespace }}/{{ .Labels.training_job }}.
+  summary: Rank {{ .Labels.rank }} on {{ .Labels.node }} holds back job {{ .Labels.namespace }}/{{ .Labels.training_job }}.
   expr: |
-    max by (namespace, training_job) (relight_job_condition{condition="Straggling"}) == 1
-    and max by (namespace, training_job) (relight_job_phase{phase="Running"}) == 1
+    max by (namespace, training_job, rank, node) (relight_job_straggler) == 1
 
 - alert: RelightLossNotFinite
   severity: warning

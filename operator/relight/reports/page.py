@@ -1,5 +1,6 @@
 """The shell of every page. A template extends `base.html` and draws a plotly figure with `{{ figure | chart }}`."""
 
+import functools
 import html
 import json
 from typing import Any
@@ -17,6 +18,17 @@ COLORS = ("#2f7fd1", "#e08a1e", "#1fa37a", "#cc6fa5", "#d5502b", "#56b4e9", "#8a
 
 def render(template: str, *, title: str, **context: object) -> str:
     """Renders a file of `templates/` to a page that needs no network."""
+    shell = {"title": title, "version": relight.__version__, "colors": COLORS, "plotly": Markup(get_plotlyjs())}
+    return fragment(template, **shell, **context)
+
+
+def fragment(template: str, **context: object) -> str:
+    """Renders a template that is only a part of a page."""
+    return _environment().get_template(template).render(**context)
+
+
+@functools.cache
+def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("relight.reports"),
         autoescape=True,
@@ -25,9 +37,7 @@ def render(template: str, *, title: str, **context: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["chart"] = _chart
-    return environment.get_template(template).render(
-        title=title, version=relight.__version__, colors=COLORS, plotly=Markup(get_plotlyjs()), **context
-    )
+    return environment
 
 
 def _chart(figure: Any) -> Markup:
