@@ -21,7 +21,7 @@ from relight.drill.cluster import template
 from relight.drill.cluster.site import Kubernetes
 from relight.drill.errors import DrillError, Interrupted
 from relight.drill.host import Host
-from relight.drill.options import PASSING, Options, flag
+from relight.drill.options import MAY_CHANGE, NOT_RESUMED, Options, flag
 from relight.drill.records import REPORT, SUMMARY, Folder, Manifest, Results
 from relight.drill.site import Description
 from relight.drill.sweep import Sweep
@@ -42,7 +42,9 @@ def main(flags: Mapping[str, Any], *, config: Path | None, dry_run: bool, rebuil
     if out is None and not dry_run:
         raise DrillError("give --out, the folder for the results")
     earlier = Folder(out).manifest() if out else None
-    options = opts.parse((earlier.options.model_dump(exclude=set(PASSING)) if earlier else {}) | values)
+    options = opts.parse((earlier.options.model_dump(exclude=set(NOT_RESUMED)) if earlier else {}) | values)
+    if earlier:
+        _check_same(earlier.options, options)
     other = Folder(options.compare).results() if options.compare else None
     if out and rebuild and not dry_run:
         return _conclude(Folder(out), options, other)
@@ -50,8 +52,6 @@ def main(flags: Mapping[str, Any], *, config: Path | None, dry_run: bool, rebuil
     opts.check(options)
     job = None if options.local else template.load(options)
     options = options.model_copy(update={"ranks": options.ranks or (job.ranks if job else _DEFAULT_RANKS,)})
-    if earlier:
-        _check_same(earlier.options, options)
     if job:
         template.check(job, options)
     if out is None or dry_run:
@@ -79,7 +79,7 @@ def main(flags: Mapping[str, Any], *, config: Path | None, dry_run: bool, rebuil
 
 def _check_same(then: Options, now: Options) -> None:
     for name in Options.model_fields:
-        if name not in PASSING and getattr(then, name) != getattr(now, name):
+        if name not in MAY_CHANGE and getattr(then, name) != getattr(now, name):
             raise DrillError(f"{now.out} holds a drill with another {flag(name)}: choose a new --out")
 
 

@@ -1,5 +1,6 @@
 """One run: wait for steady training, inject the fault, and read what it cost from the log."""
 
+import functools
 import random
 import time
 from collections.abc import Collection, Sequence
@@ -40,25 +41,24 @@ class Runner:
         whole = all(rank in latest and latest[rank].world == size for rank in range(size))
         return [latest[rank] for rank in range(size)] if whole else []
 
-    def _reach(self, rank: Event, count: int) -> Event:
-        """That process's step of that count, or its first one after it."""
+    def _reach(self, step: Event, count: int) -> Event:
+        """The latest step of the same process, once it has made that many. The timeout holds for each, not for all."""
+        while step.count < count:
+            step = self._session.wait(functools.partial(self._later, step), "the next step")
+        return step
 
-        def find() -> Event | None:
-            if self._log.latest()[rank.rank].process != rank.process:
-                raise RunError(f"rank {rank.rank} was restarted, though the drill had injected nothing")
-            if self._log.latest()[rank.rank].count < count:
-                return None
-            return next(e for e in self._log.events("step") if e.process == rank.process and e.count >= count)
-
-        # Stepwise, so that the timeout holds for a step and not for all of them.
-        while (done := self._log.latest()[rank.rank].count) < count:
-            self._session.wait(lambda: find() or self._log.latest()[rank.rank].count > done, "the next step")
-        return self._session.wait(find, "the next step")
+    def _later(self, step: Event) -> Event | None:
+        replaced = self._log.latest()[step.rank].process != step.process
+        own = (each for each in reversed(self._log.events("step")) if each.process == step.process)
+        if (last := next(own, step)).count > step.count:
+            return last
+        if replaced:
+            raise RunError(f"rank {step.rank} was restarted, though the drill had injected nothing")
+        return None
 
     def _throughput(self, record: Record) -> None:
-        rank = self._log.latest()[0]
-        first = self._reach(rank, max(rank.count, WARM_UP_STEPS))
-        last = self._reach(rank, first.count + self._options.steps)
+        first = self._reach(self._log.latest()[0], WARM_UP_STEPS)
+        last = self._reach(first, first.count + self._options.steps)
         record.events = [first, last]
         record.steps_per_second = (last.count - first.count) / (last.at - first.at)
 

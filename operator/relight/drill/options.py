@@ -19,8 +19,8 @@ SIGNALS = {"xid": "xid-79", "ecc": "ecc-uncorrectable", "link-down": "link-down"
 
 MAX_RANKS, MAX_LOCAL_RANKS = 512, 64
 BASELINE_TIMEOUT = 30.0  # what Relight gives an idle rank. On torch's own default a hang would take 30 minutes.
-# These change no measurement, so a resumed drill takes them afresh.
-PASSING = frozenset({"out", "compare", "max_recovery", "timeout", "allow_cordon", "allow_remote"})
+NOT_RESUMED = frozenset({"out", "compare", "allow_cordon", "allow_remote"})
+MAY_CHANGE = NOT_RESUMED | {"max_recovery", "timeout"}  # when a drill resumes, as no measurement depends on them
 _CLUSTER_ONLY = ("image", "manifest", "storage", "writable", "spares")
 _PATHS = ("out", "compare", "manifest")
 

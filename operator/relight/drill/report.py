@@ -3,7 +3,7 @@
 from typing import Any
 
 from relight.drill import summary
-from relight.drill.options import BASELINE_TIMEOUT, PASSING, Options, flag
+from relight.drill.options import BASELINE_TIMEOUT, MAY_CHANGE, Options, flag
 from relight.drill.records import Record, Results
 from relight.drill.summary import Figures, Row
 from relight.reports import page
@@ -141,7 +141,7 @@ def _settings(results: Results, other: Results | None) -> list[list[str]]:
         manifest = drill.manifest
         found = {"Started": manifest.started, "Place": manifest.place, **manifest.versions}
         found["Workload"] = ", ".join(sorted({each.software for each in drill.records} - {""}))
-        for name, value in manifest.options.model_dump(mode="json", exclude=set(PASSING)).items():
+        for name, value in manifest.options.model_dump(mode="json", exclude=set(MAY_CHANGE)).items():
             text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
             found[flag(name)] = "" if value is None or value is False else "yes" if value is True else text
         return found

@@ -85,7 +85,7 @@ def _place() -> dict[str, int]:
 
 
 def _number(optimizer: Any) -> int | None:
-    step = next(iter(optimizer.state.values()), {}).get("step")
+    step = next((each.get("step") for each in optimizer.state.values()), None)
     capturing = getattr(step, "is_cuda", False) and sys.modules["torch"].cuda.is_current_stream_capturing()
     return None if step is None or capturing else int(step)
 

@@ -103,7 +103,7 @@ class Holding:
 
     def _remove_pods(self) -> None:
         """Waits for them, since the next session needs their GPUs."""
-        deadline, deleted = time.monotonic() + _GONE_SECONDS, set()
+        deadline, deleted = time.monotonic() + _GONE_SECONDS, set[str]()
         while (pods := self._api.pods(self._session)) and time.monotonic() < deadline:
             self._note.nodes.update(filter(None, (each["spec"].get("nodeName") for each in pods)))
             for name in {each["metadata"]["name"] for each in pods} - deleted:

@@ -67,7 +67,8 @@ def isolate(pod: Object, folders: Sequence[str], *, session: str, storage: Objec
         added = {}
         for mount in (each for each in _mounts(container) if each["name"] in lasting):
             mount["readOnly"] = True
-            if mount.pop("mountPropagation", "None") == "None":
+            mount.pop("mountPropagation", None)
+            if not _is_device(mount):  # /dev has shm under it
                 mount["recursiveReadOnly"] = "IfPossible"
             for number, (volume, inner) in enumerate(replaced):
                 if mount["name"] == volume and inner.is_relative_to(_inner(mount)):
@@ -101,8 +102,11 @@ def _replace_host_memory(pod: Object, lasting: set[str]) -> None:
 
 
 def _holds_files(mount: Object, lasting: set[str]) -> bool:
-    is_device = PurePosixPath(mount["mountPath"]).is_relative_to("/dev")
-    return mount["name"] in lasting and not mount.get("readOnly") and not is_device
+    return mount["name"] in lasting and not mount.get("readOnly") and not _is_device(mount)
+
+
+def _is_device(mount: Object) -> bool:
+    return PurePosixPath(mount["mountPath"]).is_relative_to("/dev")
 
 
 def _inner(mount: Object) -> PurePosixPath:

@@ -18,7 +18,7 @@ def sweeper(plan: Plan, session: str) -> Object | None:
     if not plan.scratch:
         return None
     trainer, paths = trainer_of(plan.pod), {each["name"]: f"/scratch/{each['name']}" for each in plan.scratch}
-    container = {key: trainer[key] for key in ("image", "imagePullPolicy", "securityContext") if key in trainer}
+    container: Object = {key: trainer[key] for key in ("image", "imagePullPolicy", "securityContext") if key in trainer}
     resources = {"cpu": "200m", "memory": "128Mi"}
     container |= {
         "name": "sweeper",
