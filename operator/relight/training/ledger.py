@@ -36,7 +36,7 @@ class Ledger:
         self._copies: dict[int, Mark] = {}  # of the previous rank in the ring, by step
         self._unsettled: Mark | None = None
         self._versions = internals.versions(objects.parameters)
-        self._handed = False
+        self._handed = self._resting = False
 
     def capture(self, step: int) -> Mark:
         return Mark(rank=self._rank, step=step, epoch=self.epoch, parts=self._objects.capture() | {"data": self.data})
@@ -66,6 +66,10 @@ class Ledger:
         self._versions = internals.versions(self._objects.parameters)
         self._enter(Phase.BEFORE if carried else Phase.AFTER)
 
+    def rest(self) -> None:
+        """The steps are over, and the script may do as it likes with the weights."""
+        self._versions, self._resting = internals.versions(self._objects.parameters), True
+
     def fail(self) -> None:
         self._enter(Phase.BROKEN)
 
@@ -85,7 +89,7 @@ class Ledger:
             self._earlier, self.anchor = self.anchor, mark
             oldest = (self._earlier or mark).step
             self._copies = {step: copy for step, copy in self._copies.items() if step >= oldest}
-            self._handed = False
+            self._handed = self._resting = False
             self._enter(Phase.BEFORE)
             return drifted
 
@@ -99,7 +103,7 @@ class Ledger:
                     self._changed.wait_for(lambda: self.phase is not Phase.APPLYING, _APPLY_SECONDS)
                 if self._handed:
                     return
-                valid = self.phase is Phase.BEFORE
+                valid = self.phase is Phase.BEFORE and (not self._resting or self._untouched())
                 # Weights that changed outside a block, as for an evaluation with their average, may not be back yet.
                 if self.phase is Phase.AFTER and self._voted and self._untouched():
                     now = self.capture(self._voted.step)

@@ -45,6 +45,8 @@ class Loop:
         self.index = ledger.anchor.step if ledger.anchor else 0
         self.total: int | None = None
         self._wrappers = Wrappers(objects, self.index)
+        if retries.nccl:  # whose groups may have been made again at the start
+            self._wrappers.point()
         self._clock = BusyClock(objects)
         self._link = connect()
         self._agreed = Flag(0)  # in the last vote
@@ -146,7 +148,7 @@ class Loop:
                 self._recover(error)
 
     def _repair(self) -> None:
-        self._wrappers.repair(self.index)
+        self._wrappers.repair()
         self._new_groups = False
 
     def _check(self) -> None:
@@ -167,7 +169,8 @@ class Loop:
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
         self._check()  # an aborted NCCL collective returns as if it had worked
-        warming = self._wrappers.needs_warm_up and Flag.CARRY not in flags
+        reduced = Flag.CARRY not in flags or self._wrappers.synchronised
+        warming = reduced and self._wrappers.needs_warm_up
         flags |= self._keeper.flags() | (Flag.DRIFT if self._drifted else 0)
         flags |= Flag.STOP if self._retries.stopping_since is not None else 0
         offer = b"" if warming else self._ledger.offer(self.index + 1)
@@ -181,8 +184,8 @@ class Loop:
                 raise Again from None
         else:
             self._ledger.keep(self._ring.received, final=False)
-        if Flag.CARRY not in flags:
-            self._wrappers.passed()
+        if reduced:
+            self._wrappers.passed(kept=not warming)
         if warming:
             raise Again
         self._retries.expose(False)
@@ -263,6 +266,7 @@ class Loop:
             except RuntimeError as another:
                 error = another
             else:
+                self._wrappers.point()
                 self._new_groups, self._share_at = True, furthest
                 return furthest, Flag(flags)
 

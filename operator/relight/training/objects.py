@@ -47,7 +47,7 @@ class Objects:
             not self.sharded and any(ddp.process_group.size() < torch.distributed.get_world_size() for ddp in self.ddps)
         )
         self._shards: dict[str, Any] = {}
-        self._small = [
+        self.small = [
             name
             for name, each in self._named.items()
             if not isinstance(each, torch.nn.Module | torch.optim.Optimizer)
@@ -62,7 +62,7 @@ class Objects:
     def capture(self) -> Parts:
         parts = rng.capture()
         parts["buffers"] = self.buffers.capture()
-        for name in self._small:
+        for name in self.small:
             parts[f"object:{name}"] = codec.dumps(self._named[name].state_dict())
         for name, optimizer in self.optimizers.items():
             settings = [
@@ -75,7 +75,7 @@ class Objects:
 
     def restore(self, parts: Parts) -> None:
         self.buffers.restore(parts["buffers"])
-        for name in self._small:
+        for name in self.small:
             if f"object:{name}" in parts:
                 self._named[name].load_state_dict(codec.loads(parts[f"object:{name}"]))
         for name, optimizer in self.optimizers.items():

@@ -51,6 +51,7 @@ class Retries:
         self.error = ""
         self._team, self._ring, self._give_up = team, voters, give_up
         self._number = 0  # of the last retry that this rank has joined
+        self._called = 0  # the highest that a peer has announced
         self._alarm_at: float | None = None
         self._deadline: float | None = None
         self._exposed = self._released = self._watching = False
@@ -125,6 +126,7 @@ class Retries:
     def alarm(self, number: int | None = None) -> None:
         """From any thread. A rank that has committed its step is left to finish it."""
         with self._lock:
+            self._called = max(self._called, number or 0)
             if not self.possible or self.pending or (number is not None and number <= self._number):
                 return
             self._alarm_at = time.monotonic()
@@ -173,7 +175,8 @@ class Retries:
         furthest, agreed = team.agree(f"retry/{number}", [committed, flags], max, check)
         with self._lock, _releasing:
             self._extend_deadline()
-            self._number, self._alarm_at, self._released = number, None, False
+            self._number, self._released = number, False
+            self._alarm_at = time.monotonic() if self._called > number else None
         if team.joined:
             self._rebuild_groups()
             self._ring.connect(number)

@@ -69,9 +69,6 @@ class Run:
             notices.warn("NoStepRetry", f"this torch lacks {lacking}: a network error will restart the ranks")
         ring = Ring(team)
         self._retries = Retries(team, ring, lacking=lacking, give_up=self._give_up)
-        if self._retries.nccl:
-            for ddp in self._objects.ddps:
-                internals.point_ddp(ddp)
         self._loop = Loop(team, self._objects, self._keeper, self._ledger, ring, self._retries, every=checkpoint_every)
         self._epochs = 0  # passes over loaders that the script has asked for
         self._last_loader: Any = None
@@ -176,6 +173,8 @@ class Run:
         try:
             with hooks.committing(self._loop.commit, self._objects.scalers), hooks.stopping(self._retries):
                 yield from steps
+            if self._retries.stopping_since is not None:  # it came after the last vote
+                raise SystemExit(STOPPED)
         except BaseException:
             # An error outside a block, or `break`: from here the two look alike, and the peers may not have left.
             self._ledger.hand_off(self._retries, last=False, waiting=False)
@@ -184,6 +183,7 @@ class Run:
             atexit.unregister(self._at_exit)
         finally:
             self._running = False
+            self._ledger.rest()
             self._retries.expose(False)
             self._retries.unwatch()
 

@@ -15,25 +15,34 @@ class Wrappers:
     def __init__(self, objects: Objects, step: int) -> None:
         self._objects = objects
         self._settles_after = max(map(internals.passes_to_settle, objects.ddps), default=0)
-        self._first, self._passes = step, 0
+        self._kept = step  # backward passes of the whole run, or fewer; only the first ones matter
+        self._passes = 0  # of this reducer
         self._carried: list[torch.Tensor | None] | None = None
 
     @property
     def needs_warm_up(self) -> bool:
-        return self._passes < min(self._first, self._settles_after)
+        return self._passes < min(self._kept, self._settles_after)
 
-    def passed(self) -> None:
+    @property
+    def synchronised(self) -> bool:
+        """Whether the last pass ran outside `no_sync`."""
+        return any(ddp.require_forward_param_sync for ddp in self._objects.ddps)
+
+    def passed(self, *, kept: bool) -> None:
         """All ranks have finished a backward pass."""
         self._passes += 1
+        self._kept += kept
 
-    def repair(self, step: int) -> None:
-        """After new groups. Until its second pass is over, a reducer may hold either layout, and ranks may differ."""
+    def point(self) -> None:
         for ddp in self._objects.ddps:
             internals.point_ddp(ddp)
+
+    def repair(self) -> None:
+        """After new groups. Until its second pass is over, a reducer may hold either layout, and ranks may differ."""
         if self._passes < 2 or any(ddp.static_graph for ddp in self._objects.ddps):
             for ddp in self._objects.ddps:
                 internals.renew_ddp(ddp)
-            self._first, self._passes = step, 0
+            self._passes = 0
 
     def has_gradients(self) -> bool:
         objects = self._objects

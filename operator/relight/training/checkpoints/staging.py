@@ -51,9 +51,11 @@ class Stage:
                 mine.append((piece._replace(key=private_key(team.rank, piece.key)), tensor))
             elif cut:
                 mine.append((piece, tensor))
+            elif piece.key.partition(".")[0] in self._objects.small or (tensor.dim() < 2 and tensor.numel() < 1 << 16):
+                # These, like BatchNorm's statistics, may differ between ranks, and rank 0's are the ones that count.
+                mine += [(piece, tensor)] if team.rank == 0 else []
             else:
-                # Buffers may differ between ranks, and rank 0's are the ones that count. They are small.
-                owner = 0 if tensor.nbytes <= 64 << 10 else loads.index(min(loads))
+                owner = loads.index(min(loads))
                 loads[owner] += tensor.nbytes
                 if owner == team.rank:
                     mine.append((piece, tensor))
