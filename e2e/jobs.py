@@ -37,8 +37,12 @@ def manifest(name="job", *arguments, command=None, image=images.TRAINER, gpu=Tru
 
 def leader(cluster):
     """The operator pod that holds the lease."""
-    holder = cluster.get("leases", "relight-operator", "relight-system")["spec"]["holderIdentity"]
-    return cluster.get("pods", holder or "none", "relight-system")
+
+    def holder():
+        name = cluster.get("leases", "relight-operator", Release.namespace)["spec"]["holderIdentity"]
+        return name and cluster.get("pods", name, Release.namespace)
+
+    return cluster.wait(holder, "a leader")
 
 
 @contextlib.contextmanager

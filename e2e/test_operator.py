@@ -24,7 +24,7 @@ def assert_undisturbed(job, generation):
 def test_a_recovery_completes_once_though_the_operator_is_killed_at_each_stage(cluster, relight, namespace):
     job = Job(cluster, namespace, manifest())
     job.wait_for_step(10)
-    bad = job.node(1)
+    survivor, bad = job.status["gang"]["ranks"][0], job.node(1)
 
     def replace_leader():
         cluster.delete("pods", kill_leader(cluster), "relight-system", force=True)
@@ -38,7 +38,7 @@ def test_a_recovery_completes_once_though_the_operator_is_killed_at_each_stage(c
     job.wait_for_recovery(1)
     status = job.status
     assert (status["gang"]["generation"], status["restarts"], status["totals"]["faults"]) == (2, 1, {"xid-79": 1})
-    assert (status["gang"]["ranks"], job.log().count("start rank=")) == ([1, 3], 2)
+    assert (status["gang"]["ranks"], job.log().count("start rank=")) == ([survivor, 3], 2)
     relight.wait_until_ready()
     cluster.wait(lambda: relight.metrics().value("relight_faults_total", namespace=namespace) == 1, "one exporter")
     assert relight.metrics().value("relight_operator_leader") == 1

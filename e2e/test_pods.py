@@ -22,7 +22,8 @@ def test_python_310_with_a_sidecar_in_a_restricted_namespace(cluster, relight, n
     pod, trainer = template["spec"], template["spec"]["containers"][0]
     pod["volumes"][1] = {"name": "disk", "emptyDir": {}}
     trainer["securityContext"] = RESTRICTED
-    trainer["env"].append({"name": "TMPDIR", "value": "/ckpt"})
+    # This torch needs a folder to write to, and a name for its user.
+    trainer["env"] += [{"name": "TMPDIR", "value": "/ckpt"}, {"name": "USER", "value": "trainer"}]
     sidecar = {"name": "shipper", "image": images.TRAINER, "command": ["sleep", "3600"], "securityContext": RESTRICTED}
     pod["containers"].insert(0, sidecar)
     pod["terminationGracePeriodSeconds"] = 1

@@ -11,7 +11,6 @@ from typing import Any
 
 # What a first step, DDP, a DataLoader or a checkpoint would import later. Not every torch has them all.
 _LATER = (
-    "torch._dynamo",
     "torch.distributed.checkpoint",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization",
@@ -42,6 +41,9 @@ def preload() -> Preloaded:
     with _reads() as with_torch:
         importlib.import_module("torch")
     with _reads() as later:
+        # Half imported, it would give a fork another error than a cold start gets, so an error means cold starts.
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module("torch._dynamo")
         for name in _LATER:
             with contextlib.suppress(Exception):  # the script will meet the same error, if it needs the module
                 importlib.import_module(name)
