@@ -70,6 +70,12 @@ def test_steps_are_counted_and_numbered(warm, source, expected):
     assert [rank["steps"] for rank in report["ranks"]] == [expected[0]] * 2
 
 
+def test_busy_time_is_reported_once_there_are_enough_steps(warm):
+    for steps, expected in [(23, None), (24, 0.25)]:
+        report = warm.succeed(SETUP + f"\nfor _ in range({steps}): link.step(busy_seconds=0.25)")
+        assert report["ranks"][1]["busy_seconds"] == expected
+
+
 def test_what_the_library_says_reaches_the_controller(warm):
     warm.run(
         SETUP
@@ -78,7 +84,7 @@ import threading
 asked = threading.Event()
 link.take_over()
 link.on("retry", asked.set)
-link.step(step=5, total=9, loss=torch.tensor(2.0), grad_norm=3, busy_seconds=0.25)
+link.step(step=5, total=9, loss=torch.tensor(2.0), grad_norm=3)
 link.saved(step=5, pause_seconds=1.5)
 link.warn("Odd", "Something is odd.")
 link.quiet(100, "evaluating")
@@ -92,7 +98,6 @@ link.step(step=6, loss=float("nan"))
     assert report["library"]
     assert report["warnings"] == {"Odd": "Something is odd."}
     assert report["checkpoints"]["step"] == 5
-    assert report["ranks"][1]["busy_seconds"] == 0.25
     assert report["ranks"][1]["quiet_until"] > report["sent_at"]
     assert {"total": 9, "loss": 2.0, "grad_norm": 3.0, "save_seconds": 1.5}.items() <= report["progress"].items()
 

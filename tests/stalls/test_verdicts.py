@@ -165,6 +165,21 @@ def test_a_collective_that_all_entered_and_none_finished_costs_no_restart_of_the
     assert (incident.blame, incident.rank, job.status.budget.used) == ("infrastructure", None, 0)
 
 
+@pytest.mark.parametrize("mute", [True, False])
+def test_the_sender_of_a_broadcast_that_only_some_received_is_a_victim(mute):
+    world, job = started()
+    recorder = Cluster(3)
+    ahead = [1] if mute else [1, 2]
+    recorder.call([0], "broadcast")
+    recorder.call(ahead, "broadcast", done=True)
+    recorder.call(ahead)
+    job.hang(evidence_of(recorder, rank_2={"nccl_dump": None, "holds_gil": True} if mute else {}))
+    world.until_restart(job)
+    incident = job.status.incidents[0]
+    assert (incident.rank, incident.blame) == ((2, "application") if mute else (0, "infrastructure"))
+    assert "broadcast #4" in incident.message
+
+
 def test_all_ranks_idle_at_once():
     world, job = started()
     job.hang(evidence_of(Cluster(3)))
@@ -296,8 +311,9 @@ def test_start_up_has_its_own_deadline(evidence, stall, seconds):
     assert "No first step" in job.status.incidents[0].message
 
 
-def test_ranks_that_cannot_meet_are_not_the_applications_fault():
-    meeting = stack((C10D, 1700, "init_process_group"), ("/app/train.py", 5, "main"))
+@pytest.mark.parametrize("frame", [(C10D, 1700, "init_process_group"), ("/relight/relight/training/ring.py", 9, "f")])
+def test_ranks_that_cannot_meet_are_not_the_applications_fault(frame):
+    meeting = stack(frame, ("/app/train.py", 5, "main"))
     evidence = {rank: RankEvidence(rank=rank, state="S", stack=meeting) for rank in range(3)}
     world, job = never_steps(evidence, stall={"startupTimeout": 60})
     world.until_restart(job)

@@ -14,7 +14,8 @@ from relight.launcher.checkpoints import Checkpoints
 from relight.launcher.links import Link, Links
 from relight.launcher.logs import Output
 from relight.launcher.processes import Child
-from relight.launcher.progress import Series, Tally
+from relight.launcher.progress import RankProgress, Series, Tally
+from relight.launcher.sources import Follower, Source
 from relight.launcher.warm import Warmth
 
 _MAX_FAILURES = 16
@@ -29,6 +30,7 @@ class Host:
 
     warmth: Warmth
     series: Series
+    source: Source | None
     checkpoints: Checkpoints
     changed: Callable[[], None]
     failed: Callable[[], None]
@@ -42,7 +44,8 @@ class Generation:
         self.first_rank = order.node_rank * self.command.procs
         self._ranks = range(self.first_rank, self.first_rank + (1 if self.command.plain else self.command.procs))
         self.children: dict[int, Child] = {}  # by rank
-        self.tally = Tally(host.series, range(0) if self.command.plain else self._ranks)
+        # Where the user names a source, the curve is that source's: it has the loss.
+        self.tally = Tally(Series() if host.source else host.series, range(0) if self.command.plain else self._ranks)
         self.links = Links(host.warmth.env["RELIGHT_SOCKET"], self._receive)
         self.library = self.ending = self.ended = False
         self.failures: list[wire.Failure] = []
@@ -53,6 +56,13 @@ class Generation:
         self._raisers: set[int] = set()
         self._gone: set[int | None] = set()
         self._dying: dict[int | None, float] = {}  # ranks seen on their way out, and no later than when
+        self._follower = host.source and Follower(host.source, host.series, warn=self.warn)
+        if self._follower:
+            host.warmth.logs.consumers.append(self._follower.hear)
+
+    def progress(self) -> wire.Progress:
+        hooked = self.tally.progress()
+        return self._follower.merge(hooked) if self._follower else hooked
 
     @property
     def succeeded(self) -> bool:
@@ -108,6 +118,9 @@ class Generation:
         self.links.close()
         for output in self._outputs.values():
             output.close()
+        if self._follower and not self.ended:
+            self.host.warmth.logs.consumers.remove(self._follower.hear)
+            self._follower.close()
         self.ended = True
 
     def ask_library(self, request: str) -> None:
@@ -125,6 +138,7 @@ class Generation:
         pids = [(link.rank, link.pid) for link in self.links.open]
         pids += [(rank, child.pid) for rank, child in self.children.items() if not child.exit_code.done()]
         stopped = {rank for rank, pid in pids if (found := processes.stat(pid)) and found.state in "Tt"}
+        self.tally.ranks |= {rank: RankProgress() for rank in stopped - self.tally.ranks.keys()}
         for number, rank in self.tally.ranks.items():
             rank.stopped_since = (rank.stopped_since or time.monotonic()) if number in stopped else None
 
@@ -186,6 +200,10 @@ class Generation:
                 self.tally.leave(link)
             case "heard":
                 link.heard.add(message["request"])
+            case "listening":
+                link.thread = int(message["thread"])
+            case "evidence":
+                link.evidence |= message
             case "done":
                 link.done = True
             case "raised":

@@ -7,7 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 from relight.rank.board import Board
 from relight.rank.link import MAX_PACKET_BYTES
@@ -25,6 +25,9 @@ class Link:
         self.heard: set[str] = set()  # the requests that its thread has taken up
         self.leaving = False  # its script has raised
         self.done = False  # its exit handlers have run
+        self.thread: int | None = None  # the id of the thread that listens to us
+        self.stacks: BinaryIO | None = None  # where it writes its Python stacks on a signal
+        self.evidence: dict[str, Any] = {}  # its answers to the last request for some
 
     def ask(self, request: str) -> None:
         """Have the process call what it registered with `link.on(request, ...)`."""
@@ -70,7 +73,7 @@ class Links:
     def _read(self, link: Link) -> None:
         for _ in range(1000):
             try:
-                packet, fds, _, _ = socket.recv_fds(link.connection, MAX_PACKET_BYTES, 1)
+                packet, fds, _, _ = socket.recv_fds(link.connection, MAX_PACKET_BYTES, 2)
             except BlockingIOError:
                 return
             except ConnectionResetError:  # it left a request unread; what it sent is still to come
@@ -84,6 +87,8 @@ class Links:
             with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
                 if fds:
                     link.board = link.board or Board(fds[0])
+                if fds[1:]:
+                    link.stacks = link.stacks or os.fdopen(os.dup(fds[1]), "rb")
                 self._receive(link, json.loads(packet))
             for fd in fds:
                 os.close(fd)
@@ -95,3 +100,5 @@ class Links:
         link.connection.close()
         if link.board:
             link.board.close()
+        if link.stacks:
+            link.stacks.close()

@@ -10,6 +10,7 @@ from relight.launcher.links import Link
 from relight.rank.board import Step
 
 Point = tuple[float, int, float | None]
+_BUSY_STEPS = 24
 
 
 class Series:
@@ -41,10 +42,16 @@ class RankProgress:
     steps: int = 0
     latest: Step = field(default_factory=Step)
     intervals: deque[float] = field(default_factory=lambda: deque(maxlen=32))
+    busy: deque[float | None] = field(default_factory=lambda: deque(maxlen=_BUSY_STEPS))
     save_seconds: float = 0.0
     stopped_since: float | None = None
     quiet_until: float | None = None
     quiet_label: str = ""
+
+    def busy_seconds(self) -> float | None:
+        """The lower quartile: a save or a hiccup lengthens a few steps, and a slow node all of them."""
+        known = sorted(each for each in self.busy if each is not None)
+        return known[len(known) // 4] if len(self.busy) == _BUSY_STEPS <= 2 * len(known) else None
 
 
 class Tally:
@@ -77,6 +84,7 @@ class Tally:
             if before + last.steps < rank.steps:
                 continue
             rank.steps, rank.latest = before + last.steps, last
+            rank.busy.extend(each.busy_seconds for each in recent if each.steps > seen)
             rank.intervals.extend(later - earlier for earlier, later in itertools.pairwise(times))
             self._first_at = self._first_at or last.first_at
             self._longest_pause = max(self._longest_pause, last.longest_pause)
@@ -111,7 +119,7 @@ class Tally:
             wire.Rank(
                 rank=number,
                 steps=rank.steps,
-                busy_seconds=rank.latest.busy_seconds,
+                busy_seconds=rank.busy_seconds(),
                 stopped_since=rank.stopped_since,
                 quiet_until=rank.quiet_until,
                 quiet_label=rank.quiet_label,

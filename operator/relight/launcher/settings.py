@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from relight.launcher.sources import Source, read_source
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -20,6 +22,7 @@ class Settings:
     procs: int | None
     grace: float
     checkpoint_dir: str | None
+    progress: Source | None
     scratch: str | None
     secret_dir: str | None
 
@@ -61,6 +64,7 @@ def read_settings(env: Mapping[str, str]) -> Settings:
         procs=int(procs) if procs else None,
         grace=grace,
         checkpoint_dir=env.get("RELIGHT_CHECKPOINT_DIR") or None,
+        progress=read_source(env.get("RELIGHT_PROGRESS")),
         scratch=env.get("RELIGHT_SCRATCH") or None,
         secret_dir=env.get("RELIGHT_SECRET_DIR") or None,
     )

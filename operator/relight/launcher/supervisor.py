@@ -14,6 +14,7 @@ from relight.launcher.channel import Channel
 from relight.launcher.checkpoints import Checkpoints
 from relight.launcher.command import Command
 from relight.launcher.dialler import Dialler
+from relight.launcher.evidence import Witness
 from relight.launcher.generation import Generation, Host
 from relight.launcher.logs import Logs
 from relight.launcher.peers import Peers
@@ -40,6 +41,9 @@ class Supervisor:
         self._prepared = False
         self._ended_step: int | None = None
         self._succeeded_at: float | None = None
+        self._witness: Witness | None = None
+        self._asked = 0  # the last Order.evidence
+        self._evidence: wire.Evidence | None = None  # for the next report
         self._logs = Logs()
         self._channel = Channel(self._report, self._obey)
         self._peers = Peers(settings.token, self._channel.changed, self._logs.say)
@@ -48,6 +52,7 @@ class Supervisor:
         self._host = Host(
             warmth=Warmth(command, env, Reaper(), self._logs, self._changed),
             series=Series(),
+            source=settings.progress,
             checkpoints=Checkpoints(settings, self._channel.changed),
             changed=self._channel.changed,
             failed=lambda: self._background(self._report_failure()),
@@ -105,6 +110,10 @@ class Supervisor:
             self._exit_code = order.exit_code
         if self._live and self._wanted(self._live) and order.retry > before.retry:
             self._live.ask_library("retry")
+        if order.evidence not in (0, self._asked):
+            self._asked = order.evidence
+            if self._witness and self._witness.generation is self._live and self._wanted(self._witness.generation):
+                self._background(self._gather(self._witness, order.evidence))
         self._peers.keep_trying(order.reach)
         self._host.checkpoints.look_for(order.marker)
         self._changed()
@@ -131,6 +140,7 @@ class Supervisor:
 
     async def _start(self, order: wire.Order) -> None:
         self._generation = generation = Generation(order, self._host)
+        self._witness, self._evidence = Witness(generation), None
         self._succeeded_at = None
         if (run := self._command.torchrun) and run.unsupported:
             generation.warn("FlagsIgnored", f"These torchrun flags have no effect here: {', '.join(run.unsupported)}.")
@@ -200,6 +210,12 @@ class Supervisor:
         await self._host.checkpoints.refresh(0.01)
         self._channel.changed()
 
+    async def _gather(self, witness: Witness, number: int) -> None:
+        evidence = await witness.gather(number)
+        if self._wanted(witness.generation):
+            self._evidence = evidence
+            self._channel.changed()
+
     async def _check_rdma(self, generation: Generation) -> None:
         for reason, message in (await asyncio.to_thread(rdma_warnings, os.environ)).items():
             if reason != "RdmaUnusable" or generation.order.nodes > 1:
@@ -208,7 +224,7 @@ class Supervisor:
     def _read_steps(self) -> None:
         if self._generation:
             self._generation.tally.read()
-            if not self._current and (step := self._generation.tally.progress().step) is not None:
+            if not self._current and (step := self._generation.progress().step) is not None:
                 self._ended_step = step
 
     def _state(self) -> Literal["warming", "idle", "stopping", "running", "failed", "succeeded"]:
@@ -240,13 +256,15 @@ class Supervisor:
         )
         if (current := self._current) is None:
             return report
+        evidence, self._evidence = self._evidence, None
         return dataclasses.replace(
             report,
+            evidence=evidence,
             library=current.library,
             started_at=current.started_at,
             failures=current.known_failures(),
             retries=current.retries,
-            progress=current.tally.progress(),
+            progress=current.progress(),
             ranks=current.tally.each_rank(),
             warnings=current.warnings,
         )

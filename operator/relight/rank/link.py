@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
+from relight.rank import evidence
 from relight.rank.board import Board, Step
 
 MAX_PACKET_BYTES = 1 << 17
@@ -29,24 +30,29 @@ class Link:
         self._last = Step()
         self._noted: tuple[int, int] | None = None  # a callback's step number, and our count at that time
         self._retrying = False
-        self._callbacks: dict[str, list[Callable[[], object]]] = {}
+        self._callbacks: dict[str, list[Callable[[], object]]] = {"evidence": [lambda: evidence.answer(self.send)]}
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(1.0)
-        memory = ctypes.CDLL(None).memfd_create(b"relight-steps", _MFD_CLOEXEC)  # conda's Python has none in `os`
+        memfd_create = ctypes.CDLL(None).memfd_create  # conda's Python has none in `os`
+        memory, stacks = memfd_create(b"relight-steps", _MFD_CLOEXEC), memfd_create(b"relight-stacks", _MFD_CLOEXEC)
         try:
             self._board = Board(memory)
             self._board.write(self._last)
             self._socket.connect(path)
             hello = {"kind": "hello", "rank": os.environ.get("RANK")}
-            socket.send_fds(self._socket, [json.dumps(hello).encode()], [memory])
+            socket.send_fds(self._socket, [json.dumps(hello).encode()], [memory, stacks])
         except OSError:
+            os.close(stacks)
             self._socket.close()
             raise
         finally:
             os.close(memory)
         self._socket.settimeout(None)
         self._open = True
-        threading.Thread(target=self._listen, name="relight-link", daemon=True).start()
+        evidence.show_stacks_on_signal(stacks)
+        listener = threading.Thread(target=self._listen, name="relight-link", daemon=True)
+        listener.start()
+        self.send("listening", thread=listener.native_id)
 
     @property
     def steps(self) -> int:

@@ -4,12 +4,14 @@ import sys
 from typing import Any
 
 from relight.rank import drill
+from relight.rank.busy import BusyMeter
 from relight.rank.link import connect
 
 
 class _Counter:
     def __init__(self) -> None:
         self._entered = False
+        self._meter = BusyMeter()
         self._round: set[int] = set()  # the optimizers that have stepped in this iteration
         self._on_device: tuple[int, int] | None = None  # a step tensor's identity, and the value that it must have
 
@@ -34,7 +36,7 @@ class _Counter:
             step, rate = self._number(optimizer), rate if getattr(rate, "is_cpu", True) else None
         except Exception:  # an unusual optimizer still counts, and never breaks training
             step = rate = None
-        link.step(step=step, learning_rate=rate)
+        link.step(step=step, learning_rate=rate, busy_seconds=self._meter.lap(optimizer))
 
     def _number(self, optimizer: Any) -> int | None:
         state: Any = next(iter(optimizer.state.values()), {})

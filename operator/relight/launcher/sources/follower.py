@@ -50,7 +50,6 @@ class Follower:
         self._speaker = math.inf  # the lowest rank whose output has matched
         self._pattern: re.Pattern[str] | None = None
         self._task: asyncio.Task[None] | None = None
-        self._hooked = False
         if source.kind != "logPattern":
             self._task = asyncio.create_task(self._poll())
             return
@@ -71,8 +70,8 @@ class Follower:
 
     def merge(self, hooked: wire.Progress) -> wire.Progress:
         """Where the optimizer hook sees the steps too, it times them better, and the source adds what it lacks."""
-        read, self._hooked = self._progress, hooked.steps > 0
-        if not self._hooked:
+        read = self._progress
+        if not hooked.steps:
             return read
         lacking = ("step", "total", "loss", "learning_rate", "grad_norm")
         return dataclasses.replace(

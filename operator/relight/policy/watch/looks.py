@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from relight.diagnosis import Diagnosis, analyze
+from relight.diagnosis import Diagnosis
 from relight.diagnosis.result import named
 from relight.policy.decision import Member, Pass
-from relight.policy.watch import stacks
-from relight.wire import MAX_DUMP_ENTRIES, Evidence, RankEvidence
+from relight.policy.watch import recorders, stacks
+from relight.wire import Evidence, RankEvidence
 
 MOST_RANKS = 64  # of one launcher
 # An idle process has threads that poll and heartbeat. These lie above that, and far below any real work.
@@ -78,11 +77,11 @@ def take(job: Pass, *, asked_at: float, before: Look | None) -> Look:
             if 0 <= each.rank < MOST_RANKS * len(job.gang.ranks):
                 ranks[each.rank], members[each.rank] = each, member
 
-    diagnosis = _diagnose(ranks)
+    diagnosis = recorders.diagnose(ranks)
     in_call = {rank for rank, each in ranks.items() if stacks.in_distributed_call(each.stack)}
     waiting = frozenset(diagnosis.waiting).union(in_call.difference(diagnosis.culprits))
     positions = {
-        rank: (_position(each.dump), _position(each.nccl_dump))
+        rank: (recorders.position(each.dump), recorders.position(each.nccl_dump))
         for rank, each in ranks.items()
         if each.dump or each.nccl_dump
     }
@@ -104,25 +103,6 @@ def take(job: Pass, *, asked_at: float, before: Look | None) -> Look:
         work=work,
         confirmed=before is not None and not moved and before.diagnosis == diagnosis,
     )
-
-
-def _diagnose(ranks: Mapping[int, RankEvidence]) -> Diagnosis:
-    """NCCL and Gloo number their collectives apart, so each is diagnosed alone."""
-    found = (
-        analyze({rank: _bounded(each.nccl_dump) for rank, each in ranks.items()}),
-        analyze({rank: _bounded(each.dump) for rank, each in ranks.items()}),
-    )
-    return max(found, key=lambda each: (each.hopeless, len(each.waiting), -len(each.missing)))
-
-
-def _bounded(dump: dict[str, Any] | None) -> dict[str, Any]:
-    entries = dump.get("entries") if dump else None
-    return dump if dump and isinstance(entries, list) and len(entries) <= MAX_DUMP_ENTRIES else {}
-
-
-def _position(dump: dict[str, Any] | None) -> object:
-    entries = [each for each in _bounded(dump).get("entries", ()) if isinstance(each, dict)]
-    return (entries[-1].get("record_id"), sum(not each.get("retired") for each in entries)) if entries else None
 
 
 def _work(ranks: Mapping[int, RankEvidence], waiting: frozenset[int]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """Reads the Python stacks in a rank's evidence. They are in faulthandler's format, with the innermost call first."""
 
+import itertools
 import re
 
 _FRAME = re.compile(r'^  File "(.{1,500})", line (\d{1,9}) in (\S{1,200})', re.MULTILINE)
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*t?/|/relight/(rank|training|__init__)|^<")
 _NETWORK = re.compile(r"/(socket|ssl|selectors)\.py$|/http/client\.py$|/httpcore/")
+_VOTE = "/relight/training/ring.py"  # where the library's ranks agree to commit a step
 _WORKER = "\nWorker process "
 _MOST_CHARS = 20_000
 
@@ -30,11 +32,13 @@ def worker_line(stacks: str) -> str | None:
 
 def in_distributed_call(stacks: str) -> bool:
     """This also sees what the flight recorder does not, such as Gloo's send and receive."""
-    return any(file.endswith("/distributed_c10d.py") for file, _, _ in _first_thread(stacks)[:2])
+    inside = itertools.takewhile(_LIBRARY.search, (file for file, _, _ in _first_thread(stacks)))
+    return any(file.endswith(("/distributed_c10d.py", _VOTE)) for file in inside)
 
 
-def in_rendezvous(stacks: str) -> bool:
-    return any(function == "init_process_group" for _, _, function in _first_thread(stacks))
+def is_meeting(stacks: str) -> bool:
+    """In a call that needs nothing of the script to end, once all ranks are in it."""
+    return any(function == "init_process_group" or file.endswith(_VOTE) for file, _, function in _first_thread(stacks))
 
 
 def reads_network(stacks: str) -> bool:

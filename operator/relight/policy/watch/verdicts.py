@@ -28,7 +28,7 @@ def proven(job: Pass, look: Look, *, at: float) -> Fault:
 def overdue(job: Pass, look: Look, *, at: float) -> Fault:
     summary = f"{silence(job, at)}. {state(job, look, working=False)[1]}"
     live = [each for rank, each in look.ranks.items() if rank not in look.exited]
-    meeting = len(live) > 1 and all(stacks.in_rendezvous(each.stack) for each in live)
+    meeting = len(live) > 1 and all(stacks.is_meeting(each.stack) for each in live)
     network = not look.unseen and not look.work and (meeting or look.diagnosis.verdict == "unfinished")
     rank = min(look.absent, default=None) if len(look.ranks) != 1 else min(look.ranks)
     return _fault(job, look, summary, at=at, rank=rank, blame="infrastructure" if network else "application")
@@ -102,8 +102,8 @@ def _fault(
         at=at,
         summary=summary,
         certainty=certainty,
-        serial=member and member.serial,
-        node=member and member.node,
+        serial=member.serial if member else None,
+        node=member.node if member else None,
         rank=rank,
         evidence="\n\n".join([f"{summary}.", *_sections(job, look, rank)]) + "\n",
     )
