@@ -1,7 +1,6 @@
 """Modules' buffers, such as BatchNorm's statistics. A forward pass changes them, and differently on each rank."""
 
 import json
-from typing import Any
 
 import torch
 
@@ -18,6 +17,7 @@ class Buffers:
         tables = {id(table): table for module in modules for table in internals.buffer_tables(module)}
         self._slots = [(table, name) for table in tables.values() for name in table]
         self._constant: dict[int, tuple[torch.Tensor, int, torch.Tensor | None]] = {}
+        self._originals: dict[int, torch.Tensor] = {}  # of those seen to change in this step
         self._steps = 0
         self.watch()
 
@@ -28,6 +28,7 @@ class Buffers:
 
     def stepped(self) -> None:
         self._steps += 1
+        self._originals.clear()
         if self._steps == _STEPS_COMPARED:
             self._constant = {index: (tensor, version, None) for index, (tensor, version, _) in self._constant.items()}
 
@@ -45,9 +46,9 @@ class Buffers:
 
     @torch.no_grad()
     def restore(self, state: bytes) -> None:
-        for index, (_, _, original) in self._notice_changes().items():
-            if original is not None:
-                self._put(index, original)
+        self._notice_changes()
+        for index, original in self._originals.items():
+            self._put(index, original)
         layout, data = codec.split(state)
         at = 0
         for index, dtype, shape, size in json.loads(layout):
@@ -64,8 +65,7 @@ class Buffers:
         else:
             table[name] = value.to(table[name].device)
 
-    def _notice_changes(self) -> dict[int, Any]:
-        changed = {}
+    def _notice_changes(self) -> None:
         for index, (tensor, version, original) in list(self._constant.items()):
             table, name = self._slots[index]
             # A write through `.data` leaves the version as it is, so contents are compared in the first steps.
@@ -74,5 +74,6 @@ class Buffers:
                 or internals.versions([tensor])[0] != version
                 or (original is not None and not torch.equal(original, tensor))
             ):
-                changed[index] = self._constant.pop(index)
-        return changed
+                del self._constant[index]
+                if original is not None:
+                    self._originals[index] = original

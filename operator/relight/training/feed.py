@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from relight.training import codec, internals, notices, rng
+from relight.training import codec, hooks, internals, notices, rng
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,11 @@ class Feed:
                     position = replace(position, loader=None)
         if position.skipped:
             self._batcher.sampler = _remainder(self.sampler, position.skipped)
-        if self._resumed:
-            self._wind(position)
-            rng.restore(position.streams or streams)
-        iterator = iter(self._loader)
+        with hooks.sheltered_workers(self._loader):
+            if self._resumed:
+                self._wind(position)
+                rng.restore(position.streams or streams)
+            iterator = iter(self._loader)
         if position.loader is None:
             for _ in range(position.batches):
                 next(iterator, None)

@@ -1,15 +1,11 @@
-"""Files that are whole or absent, that leave the page cache, and that travel between ranks."""
+"""Files that are whole or absent, and that leave the page cache."""
 
 import contextlib
 import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import torch
-
-from relight.training import codec
+from typing import BinaryIO
 
 CHUNK_BYTES = 16 << 20
 _MEMORY_SHARE = 0.5
@@ -62,47 +58,3 @@ def fits_in_memory(size: int) -> bool:
         used = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
         room = min(room, int((cgroup / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
     return size <= room * _MEMORY_SHARE
-
-
-def send_bytes(group: Any, data: bytes, rank: int) -> None:
-    group.send([torch.tensor([len(data)], device="cpu")], rank, 0).wait()
-    if data:
-        group.send([codec.from_bytes(data, torch.uint8, [-1])], rank, 0).wait()
-
-
-def receive_bytes(group: Any, rank: int) -> bytes:
-    size = torch.zeros(1, dtype=torch.int64, device="cpu")
-    group.recv([size], rank, 0).wait()
-    data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-    if len(data):
-        group.recv([data], rank, 0).wait()
-    return codec.to_bytes(data)
-
-
-def copy_between(group: Any, rank: int, moves: list[tuple[int, int, Path, Path]], *, durable: bool) -> str | None:
-    """Do this rank's share of (from rank, to rank, from path, to path), and return the first disk error.
-
-    All ranks go through one list in one order, so none waits for ever. A disk error never breaks the exchange.
-    """
-    errors: list[OSError] = []
-    for source, target, origin, path in moves:
-        if rank == source:
-            try:
-                with origin.open("rb") as stream:
-                    while chunk := stream.read(CHUNK_BYTES):
-                        send_bytes(group, chunk, target)
-            except OSError as error:
-                errors.append(error)
-            send_bytes(group, b"", target)
-        elif rank == target:
-            chunks = iter(lambda source=source: receive_bytes(group, source), b"")  # type: ignore[misc]
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path, durable=durable) as stream:
-                    stream.writelines(chunks)
-            except OSError as error:
-                errors.append(error)
-                for _ in chunks:
-                    pass
-            drop_from_cache(path)
-    return str(errors[0]) if errors else None

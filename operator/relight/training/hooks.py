@@ -1,6 +1,8 @@
-"""What the library hooks into while `run.steps()` runs: optimizers, loss scalers and SIGTERM."""
+"""What the library hooks into while `run.steps()` runs: optimizers, loss scalers, SIGTERM and loaders' workers."""
 
 import contextlib
+import functools
+import os
 import signal
 import threading
 import time
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from relight.rank.link import connect
 from relight.training.retry import Retries
 
 
@@ -54,3 +57,29 @@ def stopping(retries: Retries) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+@contextlib.contextmanager
+def sheltered_workers(loader: Any) -> Iterator[None]:
+    """torchrun sends SIGTERM to a rank's workers too, and the death of one would break off the last step and save."""
+    if connect() or not hasattr(loader, "worker_init_fn"):  # our launcher signals only the rank
+        yield
+        return
+    own = loader.worker_init_fn
+    loader.worker_init_fn = functools.partial(_start_worker, own, os.getpid())
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = own
+
+
+def _start_worker(own: Callable[[int], None] | None, parent: int, number: int) -> None:
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    if own:
+        own(number)

@@ -70,7 +70,7 @@ def _flaw(path: Path, world: int, arguments: Any) -> str | None:
 
 
 def _looks_complete(path: Path, world: int, arguments: Any) -> bool:
-    """For one from before the script used Relight. Rank 0 writes trainer_state.json last; the others, their own file."""
+    """For one from before the script used Relight. Rank 0 writes trainer_state.json last, and each rank one file."""
     try:
         json.loads((path / "trainer_state.json").read_bytes())
     except (OSError, ValueError):

@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable
 
+import relight
 from relight.rank.link import connect
-from relight.training import files, notices
+from relight.training import files, notices, transfer
 from relight.training.checkpoints import cadence, saving
 from relight.training.checkpoints.folder import Folder
 from relight.training.checkpoints.staging import Stage, Staged
@@ -15,6 +16,8 @@ from relight.training.objects import Objects
 from relight.training.ring import Flag
 from relight.training.shelf import Shelf
 from relight.training.team import Team
+
+_LAST_SAVE_SECONDS = 1800
 
 
 class Keeper:
@@ -38,6 +41,10 @@ class Keeper:
     def _kind(self) -> str:
         return "private" if self._objects.private else "shard" if self._objects.sharded else "whole"
 
+    @property
+    def _takes_snapshots(self) -> bool:
+        return self._shelf is not None and not self._objects.replicated and self._team.size > 1
+
     def flags(self) -> Flag:
         """This rank's word in the vote. Only rank 0's clock counts."""
         flags = Flag.BUSY if self._thread and self._thread.is_alive() else Flag(0)
@@ -45,13 +52,21 @@ class Keeper:
             now = time.monotonic()
             if self._folder and now >= self._save_at:
                 flags |= Flag.SAVE
-            if self._shelf and not self._objects.replicated and self._team.size > 1 and now >= self._snapshot_at:
+            if self._takes_snapshots and now >= self._snapshot_at:
                 flags |= Flag.SNAPSHOT
         return flags
 
     def wait(self, seconds: float | None = None) -> None:
         if self._thread:
             self._thread.join(seconds)
+
+    def finish(self, mark: Mark, *, finite: bool, stopping: bool) -> None:
+        """The last saves, which no step follows. A node that is about to leave must first pass its shards on."""
+        with relight.quiet(_LAST_SAVE_SECONDS, "saving a checkpoint"):
+            self.checkpoint(mark, finite=finite)
+            if stopping and self._takes_snapshots:
+                self.snapshot(mark)
+            self.wait()
 
     def _start(self, work: Callable[[], None]) -> None:
         def run() -> None:
@@ -76,8 +91,8 @@ class Keeper:
         staged: Staged | str = "the loss is not finite"
         try:
             staged = self._stage.copy() if finite else staged
-        except OSError as error:
-            staged = str(error)
+        except (OSError, RuntimeError) as error:  # no room for the copy
+            staged = str(error).partition("\n")[0]
         number, now = self._number, time.monotonic()
 
         def work() -> None:
@@ -96,8 +111,8 @@ class Keeper:
     def snapshot(self, mark: Mark) -> None:
         """Shards have no replica unless we make one: on this node's shelf, and on that of the next rank in the ring."""
         assert self._shelf
-        shelf, kind, began = self._shelf, self._kind, time.monotonic()
         self.wait()
+        shelf, kind, began = self._shelf, self._kind, time.monotonic()
         self._number += 1
         bulk, failure = self._objects.bulk(), None
         try:
@@ -111,11 +126,7 @@ class Keeper:
         assert self._shelf
         team, shelf, paused = self._team, self._shelf, time.monotonic()
 
-        def agree(stage: str, error: str | None) -> str | None:
-            answer: str | None = team.agree(f"snapshot/{number}/{stage}", error, lambda w: next(filter(None, w), None))
-            return answer
-
-        failure = agree("written", failure)
+        failure = team.first_error(f"snapshot/{number}/written", failure)
         if not failure and len(team.members) > 1:
             ring, paths, moves = team.ring(), shelf.items(), []
             size *= len(team.members[team.nodes[team.rank]])
@@ -124,9 +135,8 @@ class Keeper:
                 if team.rank in (source, target) and team.nodes[source] != team.nodes[target]:
                     for item in (shelf.item(place, source, "mark"), shelf.item(place, source, self._kind)):
                         here = paths[item] if team.rank == source else shelf.place_for(item, size)
-                        moves.append((source, target, here, here))
-            group = team.group(f"snapshot/{number}")
-            failure = agree("copied", files.copy_between(group, team.rank, moves, durable=False))
+                        moves.append(transfer.Move(source, target, here))
+            failure = transfer.copy_files(team, f"snapshot/{number}", moves, durable=False)
         if failure and team.rank == 0:
             notices.warn("SnapshotFailed", f"no copy of the shards was kept for step {place[0]}: {failure}")
         if team.leads_node:

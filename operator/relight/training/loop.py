@@ -122,8 +122,7 @@ class Loop:
         if self._new_groups:
             self._repair()
         if self._ledger.anchor and self.index:
-            self._keeper.checkpoint(self._ledger.anchor, finite=self._finite)
-        self._keeper.wait()
+            self._keeper.finish(self._ledger.anchor, finite=self._finite, stopping=Flag.STOP in self._flags)
         self._team.part(f"part/{self._ends}")
 
     def _prepare(self, boundary: Mark, carried: bool) -> None:

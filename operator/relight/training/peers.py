@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from relight.training import bundle, codec, files, pieces
+from relight.training import bundle, codec, pieces, transfer
 from relight.training.choice import Handoff, sender
 from relight.training.marks import Mark
 from relight.training.objects import Objects
@@ -33,11 +33,11 @@ def restore(team: Team, objects: Objects, handoff: Handoff, paths: dict[Item, Pa
             continue
         is_mark = item.kind in ("mark", "guess")
         if team.rank != source:
-            data = files.receive_bytes(group, source)
+            data = transfer.receive_bytes(group, source)
         else:
             data = paths[item].read_bytes() if is_mark else bundle.header_of(paths[item])
         if team.rank != target:
-            files.send_bytes(group, data, target)
+            transfer.send_bytes(group, data, target)
             if not is_mark:
                 _send(group, bundle.tensors_of(paths[item]), target)
         elif is_mark:

@@ -63,4 +63,6 @@ def resume(team: Team, objects: Objects, shelf: Shelf | None, folder: Folder | N
         )
     if (remains or roll_back) and team.rank == 0:
         notices.warn("StartedOver", "no checkpoint and no complete handed-off state: starting again from step 0")
+    if not objects.sharded:  # the stages of a pipeline differ from the start
+        objects.private |= team.agree("fingerprint", objects.fingerprint().hex(), lambda words: len(set(words)) > 1)
     return None

@@ -1,5 +1,6 @@
 """Step retry: freeing every rank from its collective, and giving them all new process groups."""
 
+import contextlib
 import functools
 import json
 import os
@@ -56,6 +57,7 @@ class Retries:
         self._deadline: float | None = None
         self._exposed = self._released = self._watching = False
         self._lock = threading.RLock()
+        self._releasing = threading.Lock()  # a lock of its own, because an NCCL abort can hang
         self._wake = threading.Event()
         self._threads: list[threading.Thread] = []
         self._recipes: list[internals.Recipe] | None = None
@@ -94,11 +96,9 @@ class Retries:
                 thread.join(1.0)
 
     def _ring_own_bell(self) -> None:
-        try:
-            if self._team.size > 1:
+        if self._team.size > 1:
+            with contextlib.suppress(RuntimeError):
                 self._team.store.queue_push(f"bell/{self._team.rank}", "0")
-        except RuntimeError:
-            pass
 
     def _listen(self) -> None:
         try:
@@ -116,12 +116,16 @@ class Retries:
             deadline = self._deadline
             if deadline is not None and time.monotonic() > deadline + _STOPPING_SECONDS:
                 self._give_up(f"the step retry passed its deadline. {self.error}")
-            with self._lock:
-                if self.nccl and deadline is None and (error := internals.nccl_error()):
+            with self._lock:  # the groups are not rebuilt meanwhile: that has a deadline
+                error = internals.nccl_error() if self.nccl and self._deadline is None else None
+                if error:
                     self.error = error
-                    self.alarm()
-            self._wake.wait(_NCCL_POLL_SECONDS if self.nccl else None if deadline is None else 0.5)
+                    self._extend_deadline()
+            if error:  # on another thread, since this one must outlive an abort that hangs
+                threading.Thread(target=self.alarm, daemon=True).start()
             self._wake.clear()
+            if self._watching:
+                self._wake.wait(_NCCL_POLL_SECONDS if self.nccl else None if self._deadline is None else 0.5)
 
     def alarm(self, number: int | None = None) -> None:
         """From any thread. A rank that has committed its step is left to finish it."""
@@ -130,8 +134,8 @@ class Retries:
             if not self.possible or self.pending or (number is not None and number <= self._number):
                 return
             self._alarm_at = time.monotonic()
-            self._extend_deadline()
-            exposed = self._exposed
+            if exposed := self._exposed:  # a healthy evaluation may take as long as it likes
+                self._extend_deadline()
         if exposed:
             self.release()
 
@@ -145,7 +149,7 @@ class Retries:
             self._exposed = exposed
 
     def release(self, *, anyway: bool = False) -> None:
-        with _releasing:
+        with self._releasing:
             if self._released or not (anyway or self.pending) or not self._team.joined:
                 return
             self._released = True
@@ -157,9 +161,9 @@ class Retries:
     def recover(self, committed: int, flags: int) -> tuple[int, int]:
         """Meet all ranks, and make new groups. Returns the furthest commit of any rank, and its vote's flags."""
         team = self._team
-        self.alarm()
         self.expose(False)
-        self.release()
+        self.alarm()
+        self._extend_deadline()
         at, number = self._alarm_at, self._number + 1
 
         def check() -> None:
@@ -172,8 +176,9 @@ class Retries:
         if team.size > 1 and team.store.add(f"alarm/{number}", 1) == 1:
             for rank in range(team.size):
                 team.store.queue_push(f"bell/{rank}", str(number))
+        self.release()  # after the bells, or peers would report the closed connections as errors of their own
         furthest, agreed = team.agree(f"retry/{number}", [committed, flags], max, check)
-        with self._lock, _releasing:
+        with self._lock, self._releasing:
             self._extend_deadline()
             self._number, self._released = number, False
             self._alarm_at = time.monotonic() if self._called > number else None
@@ -181,8 +186,7 @@ class Retries:
             self._rebuild_groups()
             self._ring.connect(number)
         with self._lock:
-            if not self.pending:
-                self._deadline = None
+            self._deadline = None
         if self.error:
             notices.say(f"rank {team.rank} is retrying after {self.error.splitlines()[0][:300]}")
         if link := connect():
@@ -195,6 +199,3 @@ class Retries:
         self._recipes = self._recipes or internals.recipes()
         internals.rebuild_groups(self._recipes, dist.PrefixStore(f"groups/{self._number}", self._team.store))
         self._recipes = None
-
-
-_releasing = threading.Lock()  # apart from the other lock, because an NCCL abort can hang

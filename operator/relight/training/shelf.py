@@ -65,13 +65,12 @@ class Shelf:
         self._put(self.item(mark.place, mark.rank, "mark" if mark.exact else "guess"), 0, write)
 
     def put_bulk(self, place: tuple[int, int], bulk: Bulk, kind: str) -> Path:
-        if kind != "whole":
-            size = bulk.nbytes * len(self._team.members[self._team.nodes[self._team.rank]])
-            return self._put(self.item(place, self._team.rank, kind), size, lambda path: bundle.write(path, bulk))
-        item = self.item(place, EVERYONE, kind)
-        with (self._disk / "lock").open("w") as lock:  # one rank of a node writes it
+        team, common = self._team, kind == "whole"
+        item = self.item(place, EVERYONE if common else team.rank, kind)
+        size = bulk.nbytes * (1 if common else len(team.members[team.nodes[team.rank]]))
+        with (self._disk / f"lock{item.rank}").open("w") as lock:  # of the ranks of a node, one writes what all have
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return self.items().get(item) or self._put(item, bulk.nbytes, lambda path: bundle.write(path, bulk))
+            return self.items().get(item) or self._put(item, size, lambda path: bundle.write(path, bulk))
 
     def place_for(self, item: Item, size: int) -> Path:
         # Half of /dev/shm stays free: data loaders and NCCL need it, and a container's is often 64 MB.

@@ -80,6 +80,12 @@ class Team:
         self._agreed[kind] = [*keys, f"{topic}/count", f"{topic}/all", f"{topic}/answer"]
         return json.loads(answer)
 
+    def first_error(self, topic: str, mine: str | None = None) -> str | None:
+        """Wait for all ranks, and tell them all of the first that has an error."""
+        named = f"{mine} (rank {self.rank})" if mine else None
+        error: str | None = self.agree(topic, named, lambda words: next(filter(None, words), None))
+        return error
+
     def part(self, topic: str) -> None:
         """The last use of the store. Rank 0 leaves last, because without torchrun the store is in its process."""
         if self.store.add(f"{topic}/count", 1) == self.size and self.rank != 0:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from relight.training import codec, files
+from relight.training import codec, files, transfer
 from relight.training.checkpoints.folder import MANIFEST, VERSION, Folder
 from relight.training.checkpoints.saving import own_file
 from relight.training.checkpoints.staging import private_key
@@ -50,8 +50,8 @@ def load(team: Team, objects: Objects, folder: Folder, step: int) -> Mark:
         return moves
 
     if moves := agree("checked", faults, plan):
-        group = team.group(f"load/{step}")
-        error = files.copy_between(group, team.rank, [(a, b, path / n, path / n) for a, b, n in moves], durable=True)
+        fetches = [transfer.Move(source, target, path / name) for source, target, name in moves]
+        error = transfer.copy_files(team, f"load/{step}", fetches, durable=True)
         if team.rank in keepers and not error and _manifest(path, step) != manifest:
             try:
                 with files.replacing(path / MANIFEST, durable=True) as stream:

@@ -1,11 +1,10 @@
 """Saving one checkpoint, on a background thread of every rank: write, copy to other nodes, commit, prune."""
 
-import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
-from relight.training import codec, files
+from relight.training import codec, files, transfer
 from relight.training.checkpoints.folder import Folder
 from relight.training.checkpoints.staging import Staged
 from relight.training.marks import Mark
@@ -51,23 +50,18 @@ def save(team: Team, folder: Folder, number: int, mark: Mark, staged: Staged | s
         words[0]["files"][INDEX] = files.checksum(pending / INDEX)
         return {"files": [word["files"] for word in words]}
 
-    def finish(work: Callable[[], Any], stage: str) -> str | None:
-        error: str | None = team.agree(f"save/{number}/{stage}", _attempt(work), _first_error)
-        return error
-
     written = team.agree(f"save/{number}/written", _attempt(write), lambda words: _attempt(lambda: index(words)))
     error = written.get("error")
     if not error and len(keepers) > 1:
         # Replicated state goes to every disk, so that any one is enough. Shards, and their index, would not fit.
         copies = len(keepers) - 1 if kind == "whole" else 1
         moves = [
-            (rank, keepers[(keepers.index(disks[rank]) + hop) % len(keepers)], pending / name, pending / name)
+            transfer.Move(rank, keepers[(keepers.index(disks[rank]) + hop) % len(keepers)], pending / name)
             for hop in range(1, copies + 1)
             for rank in (*range(0, team.size, 2), *range(1, team.size, 2))  # neighbours would wait for each other
             for name in sorted(written["files"][rank])
         ]
-        group = team.group(f"save/{number}")
-        error = finish(lambda: {"error": files.copy_between(group, team.rank, moves, durable=True)}, "copied")
+        error = transfer.copy_files(team, f"save/{number}", moves, durable=True)
     if not error:
         manifest = {
             "world_size": team.size,
@@ -75,8 +69,8 @@ def save(team: Team, folder: Folder, number: int, mark: Mark, staged: Staged | s
             "save": f"{team.token}-{number}",
             "files": {name: sums for each in written["files"] for name, sums in each.items()},
         }
-        commit = functools.partial(folder.commit, mark.step, manifest) if team.rank in keepers else dict
-        error = finish(commit, "committed")
+        outcome = _attempt(lambda: folder.commit(mark.step, manifest)) if team.rank in keepers else {}
+        error = team.first_error(f"save/{number}/committed", outcome.get("error"))
     if not error:
         for name in written["files"][team.rank]:
             files.drop_from_cache(folder.path_of(mark.step) / name)
