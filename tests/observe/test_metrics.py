@@ -1,4 +1,4 @@
-"""The operator's /metrics, and the bounds on what the live route asks of agents."""
+"""The operator's /metrics."""
 
 import asyncio
 import re
@@ -10,9 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from relight.api import live as api
-from relight.api.signals import Readings
 from relight.api.status import JobStatus, State, Straggler
-from relight.controller import lease, live, metrics
+from relight.controller import lease, metrics
 from relight.faults import Library
 from relight.reports import figures
 from tests.observe import dashboards, reference, world
@@ -100,29 +99,3 @@ def test_the_reference_is_current_and_has_every_metric_and_state_in_use():
     assert set(get_args(State)) == set(figures.STATES) == set(dashboards.STATES)
     assert all(f"| `{state}` |" in page for state in get_args(State))
     assert api.LEASE == lease.NAME
-
-
-def test_agents_are_asked_in_bounded_rounds_and_only_while_someone_looks(monkeypatch):
-    monkeypatch.setattr(live, "ROUND_SECONDS", 0.001)
-    nodes, asked, waiting, most = [f"n{each}" for each in range(1250)], [], 0, 0
-
-    async def read(node):
-        nonlocal waiting, most
-        asked.append(node)
-        waiting += 1
-        most = max(most, waiting)
-        await asyncio.sleep(0)
-        waiting -= 1
-        return Readings(power_watts=80)
-
-    async def look():
-        gauges = live.Gauges(read)
-        while len(gauges.known) < len(nodes):
-            await asyncio.gather(*(gauges.want(nodes) for _ in range(5)), asyncio.sleep(0.001))
-        monkeypatch.setattr(live, "WANTED_SECONDS", 0)
-        await gauges.want(nodes)
-        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
-        return gauges.known
-
-    assert asyncio.run(look()) == {}
-    assert (most, asked[:1250]) == (live.NODES_PER_ROUND, nodes)

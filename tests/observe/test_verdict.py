@@ -43,6 +43,21 @@ def test_verdicts(level, changes):
     assert verdict.verdict(scene.job, scene).level == level
 
 
+def test_old_figures_are_stale_only_where_the_operator_does_not_vouch_for_them():
+    late = {"ledger": Ledger(since=NOW - 900, until=NOW - 200)}
+    seen, stall = world.live(NOW, **late), condition("Stalled", True, NOW - 100, message="Rank 1 is idle.")
+    scenes = [
+        world.scene(NOW, seen.status),
+        world.scene(NOW, seen.status, seen=seen),
+        world.scene(NOW, world.status(NOW, **late, conditions=[stall])),
+    ]
+    assert [verdict.is_stale(each.job, each) for each in scenes] == [True, False, False]
+    assert [verdict.verdict(each.job, each).reason for each in scenes[1:]] == [
+        "The last known step was 3 min ago.",
+        "Rank 1 is idle.",
+    ]
+
+
 def rows(seen):
     return ranks.rows(world.scene(NOW, seen.status, seen=seen).job)
 

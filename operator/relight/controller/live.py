@@ -16,7 +16,9 @@ NODES_PER_ROUND = 32
 ROUND_SECONDS = 1.0
 WANTED_SECONDS = 15.0  # a node is read for this long after someone last looked
 _FIRST_ROUND_SECONDS = 1.5
-_REST = 20  # an answer is reused for so many times as long as it took to make
+_REUSE_SECONDS = 0.5
+_PODS_A_SECOND = 500  # a larger job's answer is reused for longer
+_PODS_A_TURN = 32  # of the event loop, which every recovery shares
 
 
 class Gauges:
@@ -64,26 +66,31 @@ class Window:
     def __init__(self, leader: Leader) -> None:
         self._leader = leader
         self._gauges = Gauges(leader.keeper.readings)
-        self._answers: dict[str, bytes] = {}
+        self._answers: dict[str, asyncio.Task[bytes]] = {}  # shared by all who ask at about the same time
 
     async def look(self, uid: str) -> bytes | None:
         if (worker := self._leader.workers.get(uid)) is None:
             return None
         if uid not in self._answers:
+            self._answers[uid] = asyncio.create_task(self._answer(uid, worker))
+        return await asyncio.shield(self._answers[uid])
+
+    async def _answer(self, uid: str, worker: Worker) -> bytes:
+        try:
             await self._gauges.want(pod.node for pod in worker.pods.values() if pod.node)
-        if uid not in self._answers:  # another request may have made it meanwhile
-            began = time.perf_counter()
-            live = describe(worker, self._gauges, time.time())
-            self._answers[uid] = live.model_dump_json(by_alias=True, exclude_none=True).encode()
-            keep = max(ROUND_SECONDS / 2, _REST * (time.perf_counter() - began))
+            live = await describe(worker, self._gauges, time.time())
+            return live.model_dump_json(by_alias=True, exclude_none=True).encode()
+        finally:
+            keep = _REUSE_SECONDS + len(worker.pods) / _PODS_A_SECOND
             asyncio.get_running_loop().call_later(keep, self._answers.pop, uid)
-        return self._answers[uid]
 
 
-def describe(worker: Worker, gauges: Gauges, now: float) -> Live:
+async def describe(worker: Worker, gauges: Gauges, now: float) -> Live:
     status, contacts = worker.record.status, worker.contacts()
     pods = []
-    for serial in status.gang.ranks:
+    for count, serial in enumerate(status.gang.ranks, 1):
+        if count % _PODS_A_TURN == 0:
+            await asyncio.sleep(0)
         pod, contact = worker.pods.get(serial), contacts.get(serial)
         read_at, readings = gauges.known.get((pod and pod.node) or "", (None, None))
         current = contact if contact and contact.report.generation == status.gang.generation else None

@@ -60,12 +60,12 @@ def _events(job: Job, now: float) -> list[tuple[float, str, Incident | None]]:
     status = job.status
     events: list[tuple[float | None, str, Incident | None]] = [
         (job.created_at, "Created", None),
-        (status.ledger and status.ledger.since, "First step", None),
+        (status.ledger.since if status.ledger else None, "First step", None),
         *(
             (each.started_at, f"{verdict.broke(each)}: {verdict.cost(each, job, now)}", each)
             for each in status.incidents
         ),
-        (status.checkpoint and status.checkpoint.saved_at, "Newest checkpoint", None),
+        (status.checkpoint.saved_at if status.checkpoint else None, "Newest checkpoint", None),
         (status.finished_at, status.phase, None),
     ]
     return sorted(((at, text, each) for at, text, each in events if at is not None), key=lambda event: event[0])

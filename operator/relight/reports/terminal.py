@@ -174,8 +174,9 @@ def data(scene: Scene) -> dict[str, Any]:
 
     if scene.job:
         return of(scene.job)
-    nodes = scene.nodes and [
+    nodes = [
         {"name": each.name, "state": each.state, "cause": each.cause, "needsPerson": each.needs_person}
-        for each in scene.nodes
+        for each in scene.nodes or ()
     ]
-    return {"jobs": [of(job) for job in scene.jobs], "nodes": nodes, "operatorDown": scene.operator_down}
+    jobs = [of(job) for job in scene.jobs]
+    return {"jobs": jobs, "nodes": None if scene.nodes is None else nodes, "operatorDown": scene.operator_down}

@@ -87,9 +87,10 @@ def _while_running(job: Job, scene: Scene) -> Iterator[Verdict]:
             yield Verdict("person" if stuck else "look", each.message or each.type)
         elif (each.type, each.status) == ("Resumable", "False"):
             yield Verdict("look", each.message)
-    if status.ledger and is_stale(job, scene):
-        why = "" if job.live else " Either the job makes none, or the operator does not write its status."
-        yield Verdict("unknown", f"The last known step was {words.ago(scene.now - status.ledger.until)}.{why}")
+    if status.ledger and _is_overdue(job, scene):
+        last = f"The last known step was {words.ago(scene.now - status.ledger.until)}."
+        doubt = "Either the job makes none, or the operator does not write its status."
+        yield Verdict("look", last) if job.live else Verdict("unknown", f"{last} {doubt}")
     if silent := ranks.silent(job):
         others = f" and {len(silent) - 1:,} more" if silent[1:] else ""
         yield Verdict("look", f"The operator no longer hears from {silent[0]}{others}.")
@@ -107,14 +108,18 @@ def _while_running(job: Job, scene: Scene) -> Iterator[Verdict]:
             yield Verdict("look", f"The job trains, but {node.name} stays out until a person repairs it.")
 
 
+def _is_overdue(job: Job, scene: Scene) -> bool:
+    """Whether steps have stopped with nothing to say why."""
+    status, stalled = job.status, job.status.condition("Stalled")
+    if status.phase != "Running" or status.ledger is None or (stalled and stalled.status == "True"):
+        return False
+    quiet = job.live and any(rank.quiet is not None for pod in job.live.pods for rank in pod.ranks)
+    return not quiet and scene.now - status.ledger.until > _SILENT_SECONDS + 3 * (status.step_seconds or 0)
+
+
 def is_stale(job: Job, scene: Scene) -> bool:
     """Whether the job's figures may no longer hold."""
-    status = job.status
-    if job.at_rest or status.phase != "Running" or status.ledger is None:
-        return scene.operator_down and not job.at_rest
-    quiet = job.live and any(rank.quiet is not None for pod in job.live.pods for rank in pod.ranks)
-    late = scene.now - status.ledger.until > _SILENT_SECONDS + 3 * (status.step_seconds or 0)
-    return scene.operator_down or (late and not quiet)
+    return not job.at_rest and (scene.operator_down or (job.live is None and _is_overdue(job, scene)))
 
 
 def broke(incident: Incident) -> str:
