@@ -14,6 +14,7 @@ def read(tmp_path, text):
     "text",
     [
         CLEAN,
+        CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         f"# nightly\n---\n\n{CLEAN}seed:\n---\n",
         "Local: Yes\nFAULT: Kill, HANG\nranks: 2,4\nrepeat: 010\nstallTimeout: 90\n",

@@ -36,7 +36,8 @@ def reading(path: Path) -> Iterator[None]:
         where = f"at {'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
         raise DrillError(f"{path}: {where}{first['msg']}") from None
     except (DrillError, ValueError, yaml.YAMLError, RecursionError) as error:
-        raise DrillError(f"{path}: {' '.join(str(error).split())}") from None
+        text = str(error).replace('"<unicode string>", ', "")
+        raise DrillError(f"{path}: {' '.join(text.split())}") from None
 
 
 def read_text(path: Path) -> str:

@@ -119,7 +119,7 @@ def from_file(path: Path) -> dict[str, Any]:
     """Keys are the flags' names in any spelling. Paths count from the file's folder."""
     with reading(path):
         # As nodes, since loading would turn `no` and `010` into other things and hide a key that is there twice.
-        nodes = yaml.compose_all(read_text(path), yaml.SafeLoader)
+        nodes = yaml.compose_all(read_text(path).replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
         documents = [each for each in nodes if not _is_null(each)]
         if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
             raise DrillError("expected options with their values, such as `fault: [kill, hang]`")

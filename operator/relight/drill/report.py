@@ -104,7 +104,7 @@ def _throughput_chart(series: Series) -> dict[str, Any]:
         ideal = [data[0]["y"][0] / sizes[0] * each for each in sizes]
         data.append({"name": "Linear", "mode": "lines", "line": {"dash": "dot"}, "x": sizes, "y": ideal})
     layout = {
-        "xaxis": {"title": {"text": "Ranks"}, "tickvals": sizes},
+        "xaxis": {"title": {"text": "Ranks"}, "tickvals": sorted({ranks for each in data for ranks in each["x"]})},
         "yaxis": {"title": {"text": "Batches per second, all ranks"}, "rangemode": "tozero"},
     }
     return {"data": data, "layout": layout}

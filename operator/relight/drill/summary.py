@@ -43,9 +43,8 @@ class Row:
 def rows(results: Results) -> list[Row]:
     options = results.manifest.options
     found = [_row(results, fault, ranks) for fault in options.fault for ranks in sorted(options.ranks)]
-    if smallest := next((each for each in found if each.fault == "none"), None):
-        found = [_scaled(each, smallest) for each in found]
-    return found
+    sizes = [each for each in found if each.fault == "none"]
+    return [_scaled(each, sizes[0]) for each in found] if len(sizes) > 1 else found
 
 
 def _row(results: Results, fault: Fault, ranks: int) -> Row:

@@ -5,6 +5,7 @@ It is an ordinary script with checkpoints of its own or, with --library, one on 
 
 import argparse
 import hashlib
+import io
 import json
 import os
 import socket
@@ -94,12 +95,18 @@ def train_plainly(model: Any, optimizer: Any, options: argparse.Namespace) -> No
 
 def restore(model: Any, optimizer: Any, path: Path) -> int:
     """Takes the newest checkpoint that any node has, so the folder need not be shared."""
-    found = [None] * dist.get_world_size()
-    dist.all_gather_object(found, torch.load(path, map_location="cpu") if path.exists() else None)
-    saved: list[Any] = [each for each in found if each]
-    if not saved:
+    # In tensors, since the collectives for objects need NumPy, which torch does not bring.
+    data, device = path.read_bytes() if path.exists() else b"", next(model.parameters()).device
+    done = torch.load(io.BytesIO(data), map_location="cpu")[0] if data else 0
+    own = torch.tensor([done, len(data), dist.get_rank()], device=device)
+    offers = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(offers, own)
+    _, size, holder = max(each.tolist() for each in offers)
+    if not size:
         return 0
-    done, weights, moments = max(saved, key=lambda each: each[0])
+    newest = torch.frombuffer(bytearray(data.ljust(size)[:size]), dtype=torch.uint8).to(device)
+    dist.broadcast(newest, holder)
+    done, weights, moments = torch.load(io.BytesIO(bytes(newest.tolist())), map_location="cpu")
     model.load_state_dict(weights)
     optimizer.load_state_dict(moments)
     return int(done)
