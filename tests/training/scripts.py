@@ -50,18 +50,24 @@ def count_resources(settings):
     from tests.training.trainer import Faults
 
     dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+    layers = torch.nn.Sequential(*(torch.nn.Linear(700, 700) for _ in range(4)))
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     run = relight.Run(model=model, optimizer=optimizer)
     log = Faults(SimpleNamespace(faults=[], **settings), run.rank).log
     failed = set()
+
+    def fail(_):  # while the later layers' buckets are on their way
+        if run.rank == step.index % 4 and step.index not in failed:
+            failed.add(step.index)
+            raise dist.DistNetworkError("Connection reset by peer")
+
+    layers[1].weight.register_hook(fail)
     for step in run.steps(40):
         with step:
-            model(torch.ones(4)).sum().backward()
-            if run.rank == step.index % 2 and step.index not in failed:
-                failed.add(step.index)
-                raise dist.DistNetworkError("Connection reset by peer")
-            if step.index in (10, 38) and step.index in failed:
+            optimizer.zero_grad()
+            model(torch.ones(700)).mean().backward()
+            if step.index in (8, 36):
                 gc.collect()
                 counts = [len(os.listdir(f"/proc/self/{each}")) for each in ("fd", "task")]
                 log("resources", counts=[*counts, len(dist.distributed_c10d._world.pg_map)])

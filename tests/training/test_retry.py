@@ -104,8 +104,8 @@ def test_a_torch_that_lacks_a_private_call_trains_without_retries(tmp_path):
     assert outcome.steps[:4] == [0, 1, 2, 3]
 
 
-def test_threads_descriptors_and_groups_stay_flat(tmp_path):
-    outcome = bare(tmp_path, 2, function=scripts.count_resources)
-    assert outcome.codes == [0, 0], outcome.log
+def test_many_faults_in_mid_transfer_never_hang_and_leak_nothing(tmp_path):
+    outcome = bare(tmp_path, function=scripts.count_resources)
+    assert outcome.codes == [0] * 4, outcome.log
     early, late = (each["counts"] for each in outcome.events("resources", 0))
     assert early == late

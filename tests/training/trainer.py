@@ -83,7 +83,8 @@ class Faults:
         if what == "bug":
             raise ZeroDivisionError("the script's own bug")
         if what == "sockets":
-            sockets.shut_down_gloo(internals.gloo_timeouts() | {ring.TIMEOUT.total_seconds()})
+            self.broken = sockets.Connections(internals.gloo_timeouts() | {ring.TIMEOUT.total_seconds()})
+            self.broken.stop_reading()
         if what == "node":  # its launcher, its memory and its disks
             for name in ("RELIGHT_STATE_MEMORY", "RELIGHT_STATE_DISK", "LOCAL_DISK"):
                 if name in os.environ:

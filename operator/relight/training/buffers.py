@@ -19,6 +19,10 @@ class Buffers:
         self._constant: dict[int, tuple[torch.Tensor, int, torch.Tensor | None]] = {}
         self._originals: dict[int, torch.Tensor] = {}  # of those seen to change in this step
         self._steps = 0
+        self._identity: object = None  # of the tensors that the next three were made for
+        self._layout = b""
+        self._in_place: list[memoryview] = []
+        self._to_copy: list[list[torch.Tensor]] = []
         self.watch()
 
     def watch(self) -> None:
@@ -33,16 +37,31 @@ class Buffers:
             self._constant = {index: (tensor, version, None) for index, (tensor, version, _) in self._constant.items()}
 
     def capture(self) -> bytes:
+        """Twice in every step, so it makes as few calls into torch as it can."""
         self._notice_changes()
-        by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
-        for index, (table, name) in enumerate(self._slots):
-            tensor = table[name]
-            if index not in self._constant and type(tensor) is torch.Tensor and tensor.layout is torch.strided:
-                by_device.setdefault(tensor.device, []).append((index, tensor))
-        layout = [(i, str(t.dtype), t.shape, t.nbytes) for kept in by_device.values() for i, t in kept]
+        kept = [
+            (index, tensor)
+            for index, (table, name) in enumerate(self._slots)
+            if type(tensor := table[name]) is torch.Tensor and index not in self._constant and not tensor.is_sparse
+        ]
+        identity = [(index, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for index, tensor in kept]
+        if identity != self._identity:
+            self._identity = identity
+            self._plan(kept)
+        data: list[bytes | memoryview] = [*self._in_place]
         # One copy for each device, since each waits for the GPU.
-        data = [codec.to_bytes(torch.cat([codec.as_bytes(t) for _, t in kept])) for kept in by_device.values()]
-        return codec.join([json.dumps(layout).encode(), b"".join(data)])
+        data += [codec.to_bytes(torch.cat([codec.as_bytes(tensor) for tensor in each])) for each in self._to_copy]
+        return codec.join([self._layout, b"".join(data)])
+
+    def _plan(self, kept: list[tuple[int, torch.Tensor]]) -> None:
+        groups: dict[torch.device | None, list[tuple[int, torch.Tensor]]] = {None: []}
+        for index, tensor in kept:
+            readable = tensor.is_cpu and tensor.is_contiguous()
+            groups.setdefault(None if readable else tensor.device, []).append((index, tensor))
+        layout = [(index, str(t.dtype), t.shape, t.nbytes) for group in groups.values() for index, t in group]
+        self._layout = json.dumps(layout).encode()
+        self._in_place = [codec.memory_of(tensor) for _, tensor in groups.pop(None)]
+        self._to_copy = [[tensor for _, tensor in group] for group in groups.values()]
 
     @torch.no_grad()
     def restore(self, state: bytes) -> None:

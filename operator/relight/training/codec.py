@@ -25,12 +25,17 @@ def encode(value: Any, tensor: Encoder, path: Path = ()) -> Any:
     if isinstance(value, torch.Tensor):
         return ["tensor", tensor(path, value)]
     name = type(value).__name__
-    if isinstance(value, Mapping):
-        pairs = [[encode(key, tensor), encode(item, tensor, (*path, key))] for key, item in value.items()]
+    if name == "dict" or isinstance(value, Mapping):
+        pairs = [
+            pair
+            if type(pair[0]) in _PLAIN and type(pair[1]) in _PLAIN
+            else [encode(pair[0], tensor), encode(pair[1], tensor, (*path, pair[0]))]
+            for pair in value.items()
+        ]
         return ["mapping", name if name in _MAPPINGS else "dict", pairs]
     if isinstance(value, collections.deque):
         return ["deque", value.maxlen, encode(list(value), tensor, path)]
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, (list, tuple, set, frozenset)):
         name = name if name in _SEQUENCES else "tuple" if isinstance(value, tuple) else "list"
         return ["sequence", name, [encode(item, tensor, (*path, index)) for index, item in enumerate(value)]]
     if isinstance(value, bytes):
@@ -126,7 +131,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def to_bytes(tensor: torch.Tensor) -> bytes:
-    host = tensor.cpu().contiguous()
+    host = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.cpu().contiguous()
     return ctypes.string_at(host.data_ptr(), host.nbytes)
 
 

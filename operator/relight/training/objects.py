@@ -66,7 +66,8 @@ class Objects:
             parts[f"object:{name}"] = codec.dumps(self._named[name].state_dict())
         for name, optimizer in self.optimizers.items():
             settings = [
-                {k: v for k, v in group.items() if not k.startswith("param")} for group in optimizer.param_groups
+                {k: v for k, v in group.items() if k not in ("params", "param_names")}
+                for group in optimizer.param_groups
             ]
             parts[f"settings:{name}"] = codec.dumps(settings)
         # DDP broadcasts buffers in every forward pass that follows one with gradients.

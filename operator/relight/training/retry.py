@@ -61,6 +61,7 @@ class Retries:
         self._wake = threading.Event()
         self._threads: list[threading.Thread] = []
         self._recipes: list[internals.Recipe] | None = None
+        self._connections: sockets.Connections | None = None
         self._bells: Any = None
         self.nccl = self.possible and internals.uses_nccl()
         if self.nccl and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
@@ -154,7 +155,8 @@ class Retries:
                 return
             self._released = True
             groups = internals.gloo_timeouts() if self.possible else set()
-            sockets.shut_down_gloo(groups | {ring.TIMEOUT.total_seconds()})
+            self._connections = sockets.Connections(groups | {ring.TIMEOUT.total_seconds()})
+            self._connections.stop_reading()
             if self.nccl:
                 internals.abort_nccl()
 
@@ -167,6 +169,8 @@ class Retries:
         at, number = self._alarm_at, self._number + 1
 
         def check() -> None:
+            if self._connections:
+                self._connections.drain()
             now = time.monotonic()
             # torchrun ends the survivors of a dead rank with SIGTERM, and must not wait for the deadline.
             stopped = self.stopping_since is not None and now > max(self.stopping_since, at or 0) + _STOPPING_SECONDS
@@ -176,11 +180,13 @@ class Retries:
         if team.size > 1 and team.store.add(f"alarm/{number}", 1) == 1:
             for rank in range(team.size):
                 team.store.queue_push(f"bell/{rank}", str(number))
-        self.release()  # after the bells, or peers would report the closed connections as errors of their own
+        self.release()
         furthest, agreed = team.agree(f"retry/{number}", [committed, flags], max, check)
         with self._lock, self._releasing:
             self._extend_deadline()
-            self._number, self._released = number, False
+            if self._connections:
+                self._connections.close()
+            self._number, self._released, self._connections = number, False, None
             self._alarm_at = time.monotonic() if self._called > number else None
         if team.joined:
             self._rebuild_groups()

@@ -1,9 +1,11 @@
 """The random streams of one rank: Python's, NumPy's, torch's and CUDA's."""
 
-import array
-import json
+import ctypes
+import math
 import random
+import struct
 import sys
+from typing import Any
 
 import torch
 
@@ -11,29 +13,45 @@ from relight.training import codec
 
 PREFIX = "rng:"
 
+_PYTHON = struct.Struct("<625Id")  # the generator's words, and the spare normal deviate or NaN
+_TWISTER_BYTES = 625 * 4
+
+# Most steps draw nothing from these two, and to see that is much cheaper than to read their state.
+_last_python: list[Any] = [None, b""]
+_last_numpy: list[Any] = [None, b""]
+
 
 def capture() -> dict[str, bytes]:
-    _, words, gauss = random.getstate()
-    streams = {
-        "rng:python": codec.join([array.array("I", words).tobytes(), json.dumps(gauss).encode()]),
-        "rng:torch": codec.to_bytes(torch.get_rng_state()),
-    }
-    if numpy := sys.modules.get("numpy"):
-        name, key, *rest = numpy.random.get_state()
-        streams["rng:numpy"] = codec.join([key.tobytes(), json.dumps([name, *rest]).encode()])
+    if (state := random.getstate()) != _last_python[0]:
+        _last_python[:] = state, _PYTHON.pack(*state[1], math.nan if state[2] is None else state[2])
+    streams = {"rng:python": _last_python[1], "rng:torch": codec.to_bytes(torch.default_generator.get_state())}
+    if numpy := sys.modules.get("numpy.random"):
+        streams["rng:numpy"] = _capture_numpy(numpy)
     if torch.cuda.is_initialized():
         streams["rng:cuda"] = codec.to_bytes(torch.cuda.get_rng_state())
     return streams
 
 
+def _capture_numpy(numpy: Any) -> bytes:
+    generator, memory = numpy.random.__self__._bit_generator, None
+    if isinstance(generator, numpy.MT19937):
+        memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    if memory is None or memory != _last_numpy[0]:
+        state = numpy.get_state(legacy=False)
+        # A spare normal deviate is used up with no change to the generator.
+        _last_numpy[:] = None if state["has_gauss"] else memory, codec.dumps(state)
+    return bytes(_last_numpy[1])
+
+
 def restore(streams: dict[str, bytes]) -> None:
-    words, gauss = codec.split(streams["rng:python"])
-    random.setstate((random.Random.VERSION, tuple(array.array("I", words)), json.loads(gauss)))
+    *words, spare = _PYTHON.unpack(streams["rng:python"])
+    random.setstate((random.Random.VERSION, tuple(words), None if math.isnan(spare) else spare))
     torch.set_rng_state(codec.from_bytes(streams["rng:torch"], torch.uint8, [-1]))
-    if "rng:numpy" in streams and (numpy := sys.modules.get("numpy")):
-        key, rest = codec.split(streams["rng:numpy"])
-        name, *values = json.loads(rest)
-        numpy.random.set_state((name, numpy.frombuffer(key, numpy.uint32), *values))
+    if data := streams.get("rng:numpy"):
+        import numpy
+
+        numpy.random.set_state(codec.loads(data))
+        _last_numpy[0] = None
     if "rng:cuda" in streams and torch.cuda.is_available():
         torch.cuda.set_rng_state(codec.from_bytes(streams["rng:cuda"], torch.uint8, [-1]))
 

@@ -43,7 +43,7 @@ def copy_files(team: Team, topic: str, moves: list[Move], *, durable: bool) -> s
                 errors.append(_receive(group, path, source, durable=durable))
     except RuntimeError as error:
         errors.append(str(error).partition("\n")[0])
-        sockets.shut_down_gloo({TRANSFER_TIMEOUT.total_seconds()})  # or the peers would wait for this rank
+        sockets.Connections({TRANSFER_TIMEOUT.total_seconds()}).close()  # or the peers would wait for this rank
     return team.first_error(f"{topic}/copied", next(filter(None, errors), None))
 
 
