@@ -11,6 +11,7 @@ import os
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -85,6 +86,8 @@ class Faults:
         if what == "sockets":
             self.broken = sockets.Connections(internals.gloo_timeouts() | {ring.TIMEOUT.total_seconds()})
             self.broken.stop_reading()
+            for connection in self.broken._held.values():  # or the library would wait for these to be read
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, bytes(16))
         if what == "node":  # its launcher, its memory and its disks
             for name in ("RELIGHT_STATE_MEMORY", "RELIGHT_STATE_DISK", "LOCAL_DISK"):
                 if name in os.environ:

@@ -63,7 +63,6 @@ class Buffers:
         self._in_place = [codec.memory_of(tensor) for _, tensor in groups.pop(None)]
         self._to_copy = [[tensor for _, tensor in group] for group in groups.values()]
 
-    @torch.no_grad()
     def restore(self, state: bytes) -> None:
         self._notice_changes()
         for index, original in self._originals.items():
@@ -80,7 +79,7 @@ class Buffers:
         if table[name] is None:  # a cache that a forward pass fills, on a device that only it knows
             return
         if table[name].shape == value.shape and table[name].dtype == value.dtype:
-            table[name].copy_(value)
+            table[name].detach().copy_(value)
         else:
             table[name] = value.to(table[name].device)
 

@@ -99,7 +99,7 @@ class Feed:
             if self._resumed:
                 self._wind(position)
                 rng.restore(position.streams or streams)
-            iterator = iter(self._loader)
+            iterator: Iterator[Any] = iter(self._loader)
         if position.loader is None:
             for _ in range(position.batches):
                 next(iterator, None)

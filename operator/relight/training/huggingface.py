@@ -49,7 +49,7 @@ def resume(trainer: Any) -> str | None:
 def _choose(words: list[Any]) -> tuple[int | None, list[tuple[int, str]]]:
     """The newest checkpoint that is complete on every node, and what is wrong with the newer ones."""
     nodes = [word for word in words if word is not None]
-    skipped = []
+    skipped: list[tuple[int, str]] = []
     for step in sorted({int(step) for node in nodes for step in node}, reverse=True):
         flaws = [node.get(str(step), "a node lacks it: use shared storage, or save_on_each_node") for node in nodes]
         if not any(flaws):

@@ -95,9 +95,13 @@ class Ledger:
 
     def hand_off(self, retries: Retries, *, last: bool, waiting: bool) -> None:
         """Leave this rank's state with its launcher. `waiting` gives the main thread time to finish its step."""
+        with self._changed:
+            self.closed |= last
+            abort = last and retries.nccl and self.phase is Phase.BEFORE
+        if abort:  # the main thread may be handing off already, with its copies queued behind a collective
+            retries.release(anyway=True)
         with self._writing:
             with self._changed:
-                self.closed |= last
                 if waiting and not self._changed.wait_for(self._at_rest, _PATIENCE_SECONDS):
                     retries.release(anyway=True)  # it may be in a collective of the script's own
                     self._changed.wait_for(lambda: self.phase is not Phase.APPLYING, _APPLY_SECONDS)

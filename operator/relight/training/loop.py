@@ -63,7 +63,7 @@ class Loop:
         self._always_share = False
 
     def begin(self) -> None:
-        self._share_at = self.index
+        self._share_at, self.failed = self.index, False
 
     def one_step(self, fetch: Callable[[], Feed | None] | None) -> Generator[Step, None, bool]:
         """Yield attempts until one commits. Returns False, with none, if the data has run out."""
@@ -197,6 +197,10 @@ class Loop:
             if error is None:
                 try:  # AMP or the script skipped the optimizer, or it keeps the gradients for a later block
                     self.commit(Flag.CARRY if self._carries() else Flag(0))
+                    if self._retries.nccl:  # the block's collectives may still run, and an abort would spoil them
+                        torch.cuda.current_stream().synchronize()
+                        if self._retries.released:
+                            raise _Released
                 except (Again, Exception) as late:
                     return self._abandon(late)
                 self._complete(step)
@@ -229,12 +233,12 @@ class Loop:
             self._compare_at = self.index
             self._keeper.stepped()
         if self._link:
-            groups = next((each.param_groups for each in self._objects.optimizers.values()), [{}])
+            groups: Any = next((each.param_groups for each in self._objects.optimizers.values()), [{}])
             values = {"learning_rate": groups[0].get("lr")} | self._values
             self._link.step(step=self.index, total=self.total, busy_seconds=self._clock.seconds(), **values)
 
     def report(self, **given: Any) -> None:
-        values = {
+        values: dict[str, Any] = {
             name: float(value.detach() if isinstance(value, torch.Tensor) else value)
             for name, value in given.items()
             if value is not None

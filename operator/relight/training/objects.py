@@ -136,7 +136,8 @@ class Objects:
             return torch.empty(shape, dtype=dtype, device="cpu")
         from torch.distributed import tensor
 
-        mesh = next(p for p in (owner, *self.parameters) if pieces.is_dtensor(p)).device_mesh
+        candidates: list[Any] = [owner, *self.parameters]
+        mesh = next(filter(pieces.is_dtensor, candidates)).device_mesh
         placements = [tensor.Replicate() if dim is None else tensor.Shard(dim) for dim in cuts]
         return tensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
 

@@ -55,7 +55,7 @@ class Retries:
         self._called = 0  # the highest that a peer has announced
         self._alarm_at: float | None = None
         self._deadline: float | None = None
-        self._exposed = self._released = self._watching = False
+        self._exposed = self.released = self._watching = False
         self._lock = threading.RLock()
         self._releasing = threading.Lock()  # a lock of its own, because an NCCL abort can hang
         self._wake = threading.Event()
@@ -151,9 +151,9 @@ class Retries:
 
     def release(self, *, anyway: bool = False) -> None:
         with self._releasing:
-            if self._released or not (anyway or self.pending) or not self._team.joined:
+            if self.released or not (anyway or self.pending) or not self._team.joined:
                 return
-            self._released = True
+            self.released = True
             groups = internals.gloo_timeouts() if self.possible else set()
             self._connections = sockets.Connections(groups | {ring.TIMEOUT.total_seconds()})
             self._connections.stop_reading()
@@ -186,7 +186,7 @@ class Retries:
             self._extend_deadline()
             if self._connections:
                 self._connections.close()
-            self._number, self._released, self._connections = number, False, None
+            self._number, self.released, self._connections = number, False, None
             self._alarm_at = time.monotonic() if self._called > number else None
         if team.joined:
             self._rebuild_groups()

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from relight.rank.link import connect
 from relight.training import hooks, internals, notices
 from relight.training.checkpoints.folder import Folder
@@ -71,6 +73,7 @@ class Run:
         self._retries = Retries(team, ring, lacking=lacking, give_up=self._give_up)
         self._loop = Loop(team, self._objects, self._keeper, self._ledger, ring, self._retries, every=checkpoint_every)
         self._epochs = 0  # passes over loaders that the script has asked for
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._last_loader: Any = None
         self._running = False
         if link := connect():
@@ -206,6 +209,8 @@ class Run:
         """From another thread, since the main one may never come back."""
         try:
             self._team.cancelled = True
+            if self._gpu is not None:  # each thread has its own current device
+                torch.cuda.set_device(self._gpu)
             self._ledger.hand_off(self._retries, last=True, waiting=True)
             sys.stdout.flush()
             sys.stderr.flush()
