@@ -139,7 +139,7 @@ def soak(cluster, count, seed):
     job = Job(cluster, NAMESPACE, manifest(nodes=RANKS, spares=1, stall={"timeout": "6s"}), RUN_TRAINER)
     run = Soak(cluster, job, chance)
     run.recover([], 0)
-    before, done = run.footprint(), collections.Counter()
+    before, done, shown = run.footprint(), collections.Counter(), 0
     while done.total() < count:
         generation, faults = job.status["gang"]["generation"], []
         for kind in chance.choices(list(KINDS), KINDS.values(), k=1 + (chance.random() < OVERLAP)):
@@ -150,6 +150,12 @@ def soak(cluster, count, seed):
         if faults:
             print(f"{time.time() - began:5.0f} s  {done.total():3}  {' + '.join(faults)}", flush=True)
             run.recover(faults, generation)
+            for each in job.status["incidents"]:
+                if each["number"] > shown:
+                    shown = each["number"]
+                    print(
+                        f"{'':14}{each['message']} {each.get('recoverySeconds')} s, {each.get('stepsLost')} steps lost"
+                    )
     job.wait_for_more_steps(15)
     run.recover([], 0)
 

@@ -37,6 +37,15 @@ def test_xid_79_moves_only_that_nodes_ranks_and_the_replacement_lands_elsewhere(
     assert job.member(0).generation == job.member(1).generation == 2  # all ranks meet at a new rendezvous
 
 
+def test_a_drills_signal_does_not_disturb_another_job():
+    world = World()
+    job = world.start()
+    world.fleet["n2"].drill("xid-79")
+    world.judge_nodes()
+    world.wait(10)
+    assert (world.fleet.cordoned, job.incidents) == ({"n2"}, [])
+
+
 def test_xid_43_alone_disturbs_nothing_but_names_the_crash_that_follows():
     world = World()
     job = world.start()

@@ -194,5 +194,6 @@ class Worker:
             image=leader.site.image,
             topology_key=leader.site.settings.fabric.topology_key,
             create_error=self._effects.create_error,
+            drill=names.DRILL_ANNOTATION in metadata.get("annotations", {}),
             fresh_start_allowed=metadata.get("annotations", {}).get(names.FRESH_START_ANNOTATION) == "true",
         )

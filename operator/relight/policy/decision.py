@@ -1,6 +1,6 @@
 """What the job policy answers, and the working state from which one pass builds it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -126,7 +126,13 @@ class Pass:
         return max(times, default=None)
 
     def node(self, name: str | None) -> Node:
-        return self.snapshot.nodes.get(name or "", _UNKNOWN_NODE)
+        """As it concerns this job: a drill's synthetic signals disturb only the drill's own."""
+        node = self.snapshot.nodes.get(name or "", _UNKNOWN_NODE)
+        unfit, recent = node.health.unfit, node.health.recent
+        if self.snapshot.drill or not (unfit or recent):
+            return node
+        real = tuple(each for each in recent if not each.drill)
+        return replace(node, health=replace(node.health, unfit=None if unfit and unfit.drill else unfit, recent=real))
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         self.decision.events.append(Event(reason, message, warning))

@@ -15,7 +15,7 @@ _YIELD_SPARES_SECONDS = 60.0
 def tend(job: Pass) -> None:
     gang, pods = job.gang, job.snapshot.pods
     running = set(gang.ranks) if gang.started_at is not None else set()
-    gang.avoid = [each for each in gang.avoid if not each.lost or not _is_back(job, each)]
+    gang.avoid = [each for each in gang.avoid if not _is_back(job, each)]
     for serial in list(gang.pods):
         if serial not in running and serial in pods and _is_useless(job, pods[serial]):
             retire(job, serial)
@@ -45,10 +45,12 @@ def _spares(job: Pass) -> int:
     return 0 if any(each.unplaced <= job.spec.spares for each in rivals) else job.spec.spares
 
 
-def _is_back(job: Pass, lost: Avoided) -> bool:
-    node, contact = job.node(lost.node), job.snapshot.contacts.get(lost.pod or 0)
-    heard = contact is not None and contact.heard_at > lost.since
-    return heard or (node.ready and node.ready_since > lost.since) or job.now > lost.since + _LOST_SECONDS
+def _is_back(job: Pass, avoided: Avoided) -> bool:
+    node, contact = job.node(avoided.node), job.snapshot.contacts.get(avoided.pod or 0)
+    if not avoided.lost:
+        return job.gang.stepping and not node.health.unfit
+    heard = contact is not None and contact.heard_at > avoided.since
+    return heard or (node.ready and node.ready_since > avoided.since) or job.now > avoided.since + _LOST_SECONDS
 
 
 def _is_useless(job: Pass, pod: Pod) -> bool:

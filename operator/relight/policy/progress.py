@@ -63,7 +63,6 @@ def _first_step(job: Pass, stepped: list[Contact]) -> None:
     ledger.open_ledger(status, first_at)
     book_wait(job, first_at)
     job.gang.stepping, job.gang.planned = True, None
-    job.gang.avoid = [each for each in job.gang.avoid if each.lost or job.node(each.node).health.unfit]
 
     # The old ranks ran on for a moment after we last heard of them.
     ends = [step for each in stepped if (step := each.report.ended_step) is not None]

@@ -90,5 +90,6 @@ class Snapshot:
     revision: str = ""
     topology_key: str = ""
     create_error: str = ""  # why the API server refused the last pod
+    drill: bool = False
     fresh_start_allowed: bool = False
     late_signal_seconds: float = 3.0  # how long a node's signal may trail the crash that it caused
