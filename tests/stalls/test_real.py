@@ -10,7 +10,7 @@ import pytest
 from relight.policy.watch import patience
 from tests.stalls.gangs import Run, place, serve_slowly, together
 
-LONG = 12
+LONG = 14
 HANGS = {  # name: the gang, the culprit, the step
     "sleep": ("first", 1, 4),
     "gil": ("first", 0, 8),
@@ -28,6 +28,24 @@ for step in range(1, 11):
     time.sleep(3600 if step == 5 and os.environ["RELIGHT_GENERATION"] == "1" else 0.4)
 """
 
+WITH_LIBRARY = """
+import os, sys, time, relight, torch
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.Adam(model.parameters())
+run = relight.Run(model=model, optimizer=optimizer, checkpoint_dir=sys.argv[1])
+for step in run.steps(10):
+    with step:
+        model(torch.ones(2, 8)).sum().backward()
+        where = os.environ["RELIGHT_GENERATION"], run.rank, step.index
+        if where == ("1", 1, 4):
+            time.sleep(3600)
+        if where == ("2", 0, 7):
+            with relight.quiet(600, "waiting for data"):
+                time.sleep(14)
+        optimizer.step()
+"""
+
 
 def events(gang):
     return [f"{name}:{rank}:{step}" for name, (where, rank, step) in HANGS.items() if where == gang]
@@ -37,7 +55,9 @@ def events(gang):
 def runs(tmp_path_factory):
     top, server = tmp_path_factory.mktemp("gangs"), serve_slowly(LONG)
     long = ("--long", LONG, "--url", f"http://127.0.0.1:{server.server_port}")
+    (top / "library.py").write_text(WITH_LIBRARY)
     runs = {
+        "library": Run(top / "library", command=[sys.executable, str(top / "library.py"), str(top / "saved")]),
         "first": Run(top / "first", *events("first"), "--steps", 18, procs=3),
         "second": Run(top / "second", *events("second"), "--steps", 26, procs=3),
         "save": Run(top / "save", "compile:0:1", "save:0:5", *long),
@@ -122,6 +142,14 @@ def test_healthy_pauses_are_reported_and_left_alone(runs, name, work):
     assert (run.status.phase, run.status.incidents, run.stragglers) == ("Succeeded", [], {}), run
     assert any(reason == "Working" and work in message for reason, message in run.said("Stalled"))
     assert run.status.condition("Stalled").status == "False"
+
+
+def test_with_the_library_a_hang_before_the_commit_costs_no_step_and_a_quiet_phase_nothing(runs):
+    run = runs["library"]
+    assert (run.status.phase, len(run.status.incidents)) == ("Succeeded", 1), run
+    incident = run.status.incidents[0]
+    assert (incident.rank, incident.step, incident.steps_lost) == (1, 4, 0)
+    assert "library.py:12 in <module>" in incident.message
 
 
 def test_any_program_is_watched_through_its_log(runs):

@@ -181,6 +181,22 @@ def test_what_an_earlier_start_left_in_a_file_is_no_step(tmp_path, monkeypatch):
 
 
 @pytest.mark.timeout(30)
+def test_the_step_that_a_server_starts_with_is_no_progress(served, monkeypatch):
+    monkeypatch.setattr(follower, "_POLL_SECONDS", 0.01)
+    registry, url = served
+    values = iter([400, 400, 400])
+    prometheus_client.Gauge("step", "", registry=registry).set_function(lambda: next(values, 401))
+
+    async def check():
+        following = Following("prometheus", url)
+        await following.until(lambda: following.progress.steps)
+        assert (following.progress.steps, following.progress.first_step) == (1, 401)
+        following.follower.close()
+
+    asyncio.run(check())
+
+
+@pytest.mark.timeout(30)
 @pytest.mark.parametrize("kind", ["logPattern", "file"])
 def test_a_source_that_cannot_work_is_a_warning(tmp_path, kind):
     async def check():

@@ -21,8 +21,10 @@ class Metrics:
         try:
             with self._opener.open(self._url, timeout=5) as response:
                 text = response.read(_MOST_BYTES).decode(errors="replace")
-        except urllib.error.HTTPError:
-            raise
+        except urllib.error.HTTPError as error:
+            if error.code < 500:
+                raise  # the URL is wrong
+            return {}
         except (OSError, http.client.HTTPException):
             return {}  # not listening yet, or only on another node
         return pick((name, value) for name, labels, value in _SAMPLE.findall(text) if not _NOT_TRAINING.search(labels))
