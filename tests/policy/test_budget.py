@@ -31,6 +31,16 @@ def test_progress_forgives_earlier_faults(numbered):
     assert (job.status.incidents[-1].steps_lost is not None) == numbered
 
 
+def test_a_start_that_only_writes_into_the_checkpoint_folder_has_made_no_progress():
+    world = World()
+    job = world.start(library=True)
+    job.crash_at = job.step + 1
+    for _ in range(100):
+        job.disks["shared"] = world.now
+        world.step()
+    assert (job.status.phase, len(job.incidents)) == ("Failed", 4)
+
+
 def test_what_no_restart_can_cure_fails_the_job_at_once():
     world = World()
     job = world.apply()

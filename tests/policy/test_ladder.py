@@ -75,6 +75,16 @@ def test_an_xid_a_cuda_error_and_resets_are_one_incident_in_any_order(order):
     assert [sum(each.buckets) for each in job.status.totals.recoveries] == [1]
 
 
+def test_a_crash_soon_after_a_recovery_is_an_incident_of_its_own():
+    world = World()
+    job = world.start()
+    job.crash(1, log="", code=-9)
+    world.wait(1)
+    job.crash(1)
+    world.wait(5)
+    assert job.incidents == [("killed", "Process"), ("user-code", "Process")]
+
+
 def test_the_culprit_is_the_rank_that_failed_by_itself_though_its_victims_were_heard_first():
     world = World()
     job = world.start()

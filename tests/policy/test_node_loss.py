@@ -63,6 +63,14 @@ def test_a_new_leader_lets_launchers_reconnect_and_then_finds_the_lost_node():
     assert job.status.incidents[0].recovery_seconds > 13  # from the last step, which the old leader saw
 
 
+def test_a_short_stall_timeout_does_not_turn_a_lost_node_into_an_application_fault():
+    world = World()
+    job = world.start(stall={"timeout": "1s"}, max_restarts=0)
+    world.cut |= {"n1", "n2"}
+    world.until(lambda: job.incidents)
+    assert job.incidents == [("node-lost", "Node")]
+
+
 def test_without_min_nodes_the_job_waits_says_why_and_takes_the_node_back():
     world = World(3)
     job = world.start()

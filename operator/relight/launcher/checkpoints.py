@@ -115,7 +115,7 @@ def newest_file(folder: Path) -> float | None:
                     changed = entry.stat(follow_symlinks=False).st_mtime
                     if not entry.is_dir(follow_symlinks=False):
                         newest = changed if newest is None else max(newest, changed)
-                    elif entry.name != MARKERS:
+                    elif not entry.name.startswith(MARKERS):  # ours, and a drill's
                         heapq.heappush(folders, (-changed, entry.path))
     return newest
 

@@ -18,8 +18,10 @@ def take_stock(job: Pass) -> bool:
     if step is not None:
         progressed = step > (budget.step or 0)
     else:
-        outlasted = steps == 0 and seconds > max(_OUTLASTS * budget.seconds, _SHORTEST_PROGRESS_SECONDS)
-        progressed = newest > (budget.checkpoint or 0) or steps > budget.steps or outlasted
+        # A start that only wrote its log or its settings into the folder, and then crashed, has saved nothing.
+        trained = steps > 0 or (job.status.ledger is None and seconds > _SHORTEST_PROGRESS_SECONDS)
+        outlasted = steps > budget.steps if steps else seconds > _OUTLASTS * budget.seconds
+        progressed = trained and (newest > (budget.checkpoint or 0) or outlasted)
     budget.step = max(step or 0, budget.step or 0) or None
     budget.steps = max(steps, budget.steps)
     budget.seconds = max(seconds, budget.seconds)

@@ -9,6 +9,7 @@ from relight.policy.hardware import first_rank
 SILENT_SECONDS = 2.5
 RECONNECT_SECONDS = 3.0  # for launchers to find a new leader
 HUNG_UP_SECONDS = 15.0  # a node that closed its connection is alive, and its kubelet will say what happened
+NOT_READY_SECONDS = 70.0  # by then Kubernetes has had its say too
 WITNESSES = 3
 MOST_CHECKED = 64
 
@@ -23,6 +24,14 @@ def heard_at(job: Pass, serial: int) -> float:
 def is_heard(job: Pass, serial: int) -> bool:
     contact = job.snapshot.contacts.get(serial)
     return bool(contact and contact.connected and job.now - contact.heard_at < SILENT_SECONDS)
+
+
+def may_prove_lost(job: Pass, serial: int) -> bool:
+    """Whether a launcher has gone silent and no peer has vouched for its node yet."""
+    pod = job.snapshot.pods.get(serial)
+    if pod is None or pod.exit or is_heard(job, serial) or job.now > heard_at(job, serial) + NOT_READY_SECONDS:
+        return False
+    return not any(job.snapshot.contacts[each].report.reached.get(pod.name) for each in job.decision.memory.reach)
 
 
 def _is_silent(job: Pass, member: Member) -> bool:

@@ -35,7 +35,9 @@ def retire(job: Pass, serial: int | None) -> None:
 
 def react(job: Pass, fault: Fault) -> None:
     running = job.gang.started_at is not None
-    earlier = incidents.amendable(job, fault)
+    # What the ranks of a later start do is a new fault, however soon. Only word of a node or a pod comes late.
+    late = fault.blame == "node" or (fault.tier == "Node" and not job.gang.stepping)
+    earlier = incidents.amendable(job, fault) if late else None
     if earlier is None:
         # A signal from before this generation cannot have cost it time before it began.
         earliest = job.gang.started_at or max((each.decided_at for each in job.status.incidents), default=fault.at)

@@ -33,6 +33,8 @@ def judge(job: Pass, watch: Watch) -> Fault | None:
     deadline = min(since + waits.most, max(since, silence.worked_at) + waits.idle)
     if len(heard) < len(job.members) and job.last_step_at is None:
         deadline = math.inf  # the one launcher that sees steps may be the one that we cannot hear
+    if any(liveness.may_prove_lost(job, each.serial) for each in job.members):
+        deadline = max(deadline, job.now + 1)  # a lost node is a hardware fault, and must not be taken for a hang
     if fault := _verdict(job, silence, waits, stopped, began=began, deadline=deadline):
         return fault
 
