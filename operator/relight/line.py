@@ -34,7 +34,8 @@ def parse_report(line: bytes) -> wire.Report:
     # Whatever reaches the job's status is bounded here.
     progress = report.progress
     numbers = [progress.steps, progress.step, progress.first_step, progress.total, report.ended_step, report.generation]
-    numbers += [each.rank for each in (*report.failures, *report.ranks, *report.retries)]
+    ranked: list[wire.Failure | wire.Rank | wire.Retry] = [*report.failures, *report.ranks, *report.retries]
+    numbers += [each.rank for each in ranked]
     numbers += [each.number for each in report.retries] + [report.checkpoints.step if report.checkpoints else 0]
     if (
         too_long

@@ -22,6 +22,17 @@ def test_a_job_whose_collectives_finished_is_healthy(backend):
 
 
 @backends
+def test_a_broadcasts_sender_is_not_blamed_for_a_receiver_that_gave_no_dump(backend):
+    job = Cluster(3, backend=backend)
+    job.call([0], "broadcast")
+    job.call([1], "broadcast", done=True)
+    job.call([1])
+    dumps = job.dumps()
+    del dumps[2]
+    assert outcome(dumps, world_size=3) == ("never-joined", [2])
+
+
+@backends
 @any_rank
 def test_the_rank_that_never_joined_is_named_with_the_collective_and_line(backend, rank):
     job = Cluster(4, backend=backend)

@@ -25,7 +25,7 @@ def test_ranks_die_at_every_point_of_a_ddp_step_and_no_step_is_lost(tmp_path):
     assert outcome.digests == clean(amp=True)
     assert outcome.starts == [0, 0, 2, 4, 5, 7, 8, 9, 10, 11], outcome.log
     assert "from the checkpoint" not in outcome.log
-    assert not any(each.steps_lost for each in outcome.status.incidents)
+    assert {each.steps_lost for each in outcome.status.incidents} == {0}
     assert {"Step", "Process"} == {each.tier for each in outcome.status.incidents}
 
 

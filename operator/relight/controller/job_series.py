@@ -130,7 +130,7 @@ SERIES = (
     _gauge(
         "job_checkpoint_age_seconds",
         "Time since a checkpoint was last seen to be written.",
-        lambda job: job.age(job.status.checkpoint and job.status.checkpoint.saved_at),
+        lambda job: job.age(job.status.checkpoint.saved_at if job.status.checkpoint else None),
     ),
     _gauge("job_unsaved_seconds", "The same, or since the first step if a job that should save has not.", _unsaved),
     _gauge("job_nodes", "The pods in which the job last started its ranks.", lambda job: len(job.nodes) or None),

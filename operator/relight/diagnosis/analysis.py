@@ -41,6 +41,8 @@ def _laggards(job: Job, waits: list[Wait]) -> Diagnosis | None:
     """Ranks that wait for nobody: they are in no operation, or in one that their peers have finished."""
     awaited = {rank for wait in waits for rank in wait.late}
     behind = [wait for wait in waits if not wait.late and len(wait.past) >= len(wait.ranks)]
+    # Some receivers can leave a broadcast while its sender waits for the one that gave no dump.
+    behind = [wait for wait in behind if not (wait.unknown and "broadcast" in wait.op.name)]
     stuck = {rank for wait in behind for rank in wait.ranks}
     culprits = awaited.difference(job.pending) | stuck
     if not culprits:

@@ -15,6 +15,7 @@ def record(job: Pass, fault: Fault, reaction: str) -> Incident:
     if status.incidents:
         settle(job, status.incidents[-1])
     status.totals.incidents += 1
+    numbered = status.budget.step or any(contact.report.progress.step for _, contact in job.current)
     incident = Incident(
         number=status.totals.incidents,
         cause=fault.cause,
@@ -23,7 +24,7 @@ def record(job: Pass, fault: Fault, reaction: str) -> Incident:
         started_at=fault.at,
         detected_at=fault.detected_at or job.now,
         decided_at=job.now,
-        step=status.step if status.ledger and status.ledger.redo_until is not None else None,
+        step=status.step if numbered else None,
     )
     status.incidents = [*status.incidents[1 - MAX_INCIDENTS :], incident]
     describe(job, incident, fault, reaction)

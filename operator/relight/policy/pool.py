@@ -42,7 +42,9 @@ def _spares(job: Pass) -> int:
     rivals = (each for each in job.snapshot.rivals if job.now - each.since < _YIELD_SPARES_SECONDS)
     if not job.gang.stepping and job.now - (job.gang.started_at or job.now) < _REPLACE_AFTER_SECONDS:
         return min(job.spec.spares, max(len(job.gang.pods) - job.spec.nodes, 0))
-    return 0 if any(each.unplaced <= job.spec.spares for each in rivals) else job.spec.spares
+    # Only the scheduler knows whether a straggler has somewhere to go, so it is asked for a spare.
+    wanted = max(job.spec.spares, job.status.straggler is not None and job.spec.on_straggler == "Move")
+    return 0 if any(each.unplaced <= wanted for each in rivals) else wanted
 
 
 def _is_back(job: Pass, avoided: Avoided) -> bool:

@@ -69,8 +69,8 @@ def _first_step(job: Pass, stepped: list[Contact]) -> None:
     unclosed = job.status.unrecovered()
     for incident in unclosed:
         incidents.close(job, incident, started_at=_started_at(job) or first_at, stepped_at=first_at)
-    if unclosed and first_step is not None and unclosed[0].step is not None:
-        ended = max([unclosed[0].step, *ends])
+    if unclosed and first_step is not None:
+        ended = max([unclosed[0].step or 0, *ends])
         lost = max(ended - (first_step - 1), 0)
         # Overlapping incidents share one loss, which goes to the first.
         for incident in unclosed:

@@ -93,19 +93,8 @@ def _should_move(job: Pass, lag: Lag, member: Member) -> bool:
     if not job.gang.library and (saved_at is None or job.now - saved_at > _FRESH_SAVE_SECONDS):
         return False
     shunned = {member.node, *(each.node for each in moves), *(each.node for each in job.gang.avoid)}
-    return bool((_spare_nodes(job) | _free_nodes(job)) - shunned)
+    return bool(_spare_nodes(job) - shunned)
 
 
 def _spare_nodes(job: Pass) -> set[str | None]:
     return {job.snapshot.pods[serial].node for serial in set(starting.ready_pods(job)).difference(job.gang.ranks)}
-
-
-def _free_nodes(job: Pass) -> set[str]:
-    wanted = dict(job.spec.template["spec"].get("nodeSelector", {}))
-    if job.gang.fabric:
-        wanted[job.snapshot.topology_key] = job.gang.fabric
-    return {
-        name
-        for name, node in job.snapshot.nodes.items()
-        if node.ready and node.schedulable and not node.health.unfit and wanted.items() <= node.labels.items()
-    }.difference(pod.node for pod in job.snapshot.pods.values())
