@@ -13,7 +13,7 @@ XID = "NVRM: Xid (PCI:000f:01:00): 79, pid=1, name=python, GPU has fallen off th
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, relight
 for module in pkgutil.walk_packages(relight.__path__, "relight."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith("__main__") and ".payload." not in module.name:  # programs, which run on import
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:

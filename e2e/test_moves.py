@@ -3,16 +3,29 @@
 import time
 
 from e2e.jobs import RUN_TRAINER, XID_79, Job, leader, manifest
+from e2e.test_nodes import facts
+from relight.api.signals import LINK_CONDITION
+from tests.agent.sysfs import Sysfs
 
 
-def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_budget(cluster, relight, namespace):
+def test_a_flap_a_drain_preemption_a_dead_launcher_and_suspension_cost_nothing(cluster, relight, namespace):
     body = manifest("job", "--checkpoint-every", 10_000, maxRestarts=0)
     job = Job(cluster, namespace, body, RUN_TRAINER)
     job.wait_for_step(5)
 
+    # A flap that swallows the collective's packets until the controller has the ranks give it up.
+    links = Sysfs(cluster.sysfs_dir(job.node(0)), gb10=False)
+    cluster.wait(lambda: facts(cluster, job.node(0), LINK_CONDITION)["links"], "the agent to find the links")
+    cluster.block(job.node(0), addresses=[job.pod(1)["status"]["podIP"]])
+    links.set_cable(False)
+    job.wait(lambda status: status["gang"]["retriesOrdered"], "a retry to be ordered")
+    links.set_cable(True)
+    cluster.unblock(job.node(0))
+    assert (job.wait_for_recovery(1)["tier"], job.log().count("start rank=")) == ("Step", 1)
+
     drained = job.node(0)
     cluster.kubectl("drain", drained, "--pod-selector=relight.dev/job", "--delete-emptydir-data")
-    job.wait_for_recovery(1)
+    job.wait_for_recovery(2)
     cluster.kubectl("uncordon", drained)
 
     priority = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "e2e"}, "value": 9}
@@ -26,12 +39,13 @@ def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_bud
     cluster.apply(
         priority, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "urgent"}, "spec": spec}, namespace=namespace
     )
-    job.wait_for_recovery(2)
+    job.wait_for_recovery(3)
 
     cluster.signal(job.pod_name(0), namespace, 1, "KILL")
-    job.wait_for_recovery(3)
+    job.wait_for_recovery(4)
     status = job.status
     assert [(each["cause"], each["stepsLost"]) for each in status["incidents"]] == [
+        ("link-down", 0),
         ("eviction", 0),
         ("preemption", 0),
         ("launcher-lost", 0),
@@ -45,7 +59,7 @@ def test_drain_preemption_a_dead_launcher_and_suspension_cost_no_step_and_no_bud
     job.change(suspend=False)
     status = job.wait_for_training()
     assert job.resumed_from() >= reached
-    assert (len(status["incidents"]), status["ledger"]["seconds"]["suspended"] > 0) == (3, True)
+    assert (len(status["incidents"]), status["ledger"]["seconds"]["suspended"] > 0) == (4, True)
 
 
 def test_a_cut_node_is_replaced_by_a_spare_and_fenced_when_it_returns(cluster, relight, namespace):

@@ -8,6 +8,7 @@ import yaml
 
 from e2e.cluster.tools import CHECKOUT
 from e2e.jobs import manifest
+from tests.delivery.test_docs import PAGES, blocks
 
 JOBS = "/apis/relight.dev/v1alpha1/namespaces/default/trainingjobs"
 NO_COMMAND = {"name": "trainer", "image": "x"}
@@ -57,12 +58,11 @@ def test_only_some_fields_change_on_a_running_job(server):
     assert server.patch("trainingjobs", name, {"spec": shaping}, "default")["spec"]["nodes"] == 3
 
 
-def test_the_examples_are_accepted(server):
-    documents = (
-        each for path in (CHECKOUT / "examples").glob("*.yaml") for each in yaml.safe_load_all(path.read_text())
-    )
-    jobs = [each for each in documents if each.get("kind") == "TrainingJob"]
-    assert len(jobs) >= 2
+def test_the_manifests_of_the_examples_and_the_manual_are_accepted(server):
+    texts = [path.read_text() for path in (CHECKOUT / "examples").glob("*.yaml")]
+    texts += [block for page in PAGES for block in blocks(page, "yaml") if "kind: TrainingJob" in block]
+    jobs = [each for text in texts for each in yaml.safe_load_all(text) if each.get("kind") == "TrainingJob"]
+    assert len(jobs) >= 3
     for job in jobs:
         server.request("POST", JOBS, params={"dryRun": "All", "fieldValidation": "Strict"}, content=json.dumps(job))
 

@@ -17,10 +17,13 @@ def test_a_cut_node_is_replaced_by_a_spare_in_seconds(rank):
     assert [job.launchers[each].pod.node for each in job.status.gang.pods[2:]] == ["n4", "n5"]  # a new spare
 
 
+@pytest.mark.parametrize("saving", [False, True])
 @pytest.mark.parametrize("size", [2, 3])
-def test_nothing_is_done_when_only_the_path_to_the_operator_is_cut(size):
+def test_nothing_is_done_when_only_the_path_to_the_operator_is_cut(size, saving):
     world = World()
     job = world.start(nodes=size)
+    if saving:
+        job.train = lambda seconds: None
     world.unheard.add("n2")
     world.wait(400)
     assert (job.incidents, job.status.gang.generation) == ([], 1)
