@@ -12,6 +12,7 @@ from relight.controller.cache import Cache, job_uid_of
 from relight.controller.identity import Identity
 from relight.controller.kube import ApiError, Kube, Object
 from relight.controller.nodes import NodeKeeper
+from relight.controller.objects import prefix_of
 from relight.controller.pods import Installation
 from relight.controller.worker import Worker
 from relight.faults import Library
@@ -136,9 +137,12 @@ class Leader:
             self._ticked_at = time.time()
             self._rivals = {
                 worker: Rival(
-                    name=uid, created_at=views.created_at(worker.job), unplaced=gang.unplaced, since=gang.unplaced_since
+                    name=prefix_of(worker.job),
+                    created_at=views.created_at(worker.job),
+                    unplaced=gang.unplaced,
+                    since=gang.unplaced_since,
                 )
-                for uid, worker in self.workers.items()
+                for worker in self.workers.values()
                 if (gang := worker.record.status.gang).unplaced_since is not None
             }
 

@@ -83,7 +83,7 @@ def make_way(job: Pass) -> None:
     if not holds_nodes or not snapshot.rivals:
         return
     rival = min(snapshot.rivals, key=lambda each: (each.created_at, each.name))
-    younger = (rival.created_at, rival.name) < (snapshot.created_at, snapshot.name)
+    younger = (rival.created_at, rival.name) < (snapshot.created_at, snapshot.prefix)
     patience = _TRAINED_YIELD_SECONDS if trained else _YIELD_SECONDS if younger else _ELDER_YIELD_SECONDS
     if waited > patience:
         job.event("MakingWay", "The gang is only partly placed and another job is waiting too; releasing its nodes.")

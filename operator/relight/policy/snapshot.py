@@ -66,7 +66,7 @@ class Node:
 class Rival:
     """Another job whose gang cannot be placed."""
 
-    name: str
+    name: str  # its Snapshot.prefix, which orders jobs that were made in the same second
     created_at: float
     unplaced: int
     since: float

@@ -39,10 +39,12 @@ class Probes:
         self._jobs_on: dict[str, str] = {}
         self._selectors: dict[str, Mapping[str, str]] = {}
         self._surveyed_at = 0.0
+        self._surveyed_jobs: set[str] = set()
         self._wake = asyncio.Event()
 
     def surround(self, fleet: Fleet, *, now: float) -> Fleet:
-        if abs(now - self._surveyed_at) >= SURVEY_SECONDS:
+        # A probe that is asked for just after a job was applied must find that job's image.
+        if abs(now - self._surveyed_at) >= SURVEY_SECONDS or self._cache.jobs.keys() != self._surveyed_jobs:
             self._survey(now)
         # Anyone can give a pod our labels and a probe's name, but not in our namespace.
         trusted = {name for name, (_, probe, _) in _called_for(fleet.views).items() if probe.trusted}
@@ -78,7 +80,7 @@ class Probes:
         return {name: pod for name, pod in pods.items() if PROBE_LABEL in pod["metadata"].get("labels", {})}
 
     def _survey(self, now: float) -> None:
-        self._surveyed_at, self._jobs_on = now, {}
+        self._surveyed_at, self._surveyed_jobs, self._jobs_on = now, set(self._cache.jobs), {}
         self._busy_at = {node: at for node, at in self._busy_at.items() if now - at < FREE_SECONDS}
         for uid, pods in self._cache.pods.items():
             for pod in pods.values() if uid else ():
