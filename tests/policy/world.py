@@ -107,12 +107,15 @@ class Job:
             if any(each.failures for each in gang) or (began and len(held) < gang[0].order.nodes):
                 for each in began:
                     self.fail(each, PEER_RESET)
-            elif generation < self.status.gang.generation and all(each.pod.node in world.unheard for each in gang):
+            elif generation < self.status.gang.generation and not any(map(self._was_just_heard, gang)):
                 pass  # a whole gang that cannot be told; only the checkpoint fence stops it
             elif len(gang) == gang[0].order.nodes and not gang[0].done:
                 assert self._resumed is None or generation >= self._resumed, "an old generation trains"
                 assert sorted(each.order.node_rank for each in gang) == list(range(len(gang)))
                 self._advance(gang, max(round(seconds * STEPS_PER_SECOND), 1))
+
+    def _was_just_heard(self, launcher):
+        return launcher.contact is not None and launcher.contact.heard_at >= self.world.now - self.world.tick
 
     def _advance(self, gang, count):
         now = self.world.now
