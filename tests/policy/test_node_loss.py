@@ -66,6 +66,16 @@ def test_a_new_leader_lets_launchers_reconnect_and_then_finds_the_lost_node():
     assert job.status.incidents[0].recovery_seconds > 13  # from the last step, which the old leader saw
 
 
+def test_a_crash_under_a_new_leader_does_not_hide_a_lost_node():
+    world = World(5)
+    job = world.start(spares=1)
+    world.cut.add("n1")
+    job.crash(1, log="", code=-9)
+    world.restart_operator()
+    world.until(lambda: job.incidents and job.training)
+    assert (job.incidents, job.status.restarts) == ([("killed", "Process"), ("node-lost", "Node")], 1)
+
+
 def test_a_short_stall_timeout_does_not_turn_a_lost_node_into_an_application_fault():
     world = World()
     job = world.start(stall={"timeout": "1s"}, max_restarts=0)

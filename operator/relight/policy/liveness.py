@@ -26,10 +26,10 @@ def is_heard(job: Pass, serial: int) -> bool:
     return bool(contact and contact.connected and job.now - contact.heard_at < SILENT_SECONDS)
 
 
-def may_prove_lost(job: Pass, serial: int) -> bool:
+def may_prove_lost(job: Pass, serial: int, *, within: float = NOT_READY_SECONDS) -> bool:
     """Whether a launcher has gone silent and no peer has vouched for its node yet."""
     pod = job.snapshot.pods.get(serial)
-    if pod is None or pod.exit or is_heard(job, serial) or job.now > heard_at(job, serial) + NOT_READY_SECONDS:
+    if pod is None or pod.exit or is_heard(job, serial) or job.now > heard_at(job, serial) + within:
         return False
     return not any(job.snapshot.contacts[each].report.reached.get(pod.name) for each in job.decision.memory.reach)
 

@@ -7,6 +7,7 @@ _SHRINK_SECONDS = 2.0  # a pod that replaces one on its way out is unschedulable
 _FIRST_SHRINK_SECONDS = 15.0
 _GROW_SECONDS = 15.0
 _LONGEST_GROW_SECONDS = 1800.0
+_VERDICT_SECONDS = 8.0
 _CONNECT_SECONDS = 20.0
 _FRESH_SAVE_SECONDS = 3.0
 
@@ -38,6 +39,11 @@ def try_start(job: Pass) -> None:
         return
     if gang.planned and _old_ranks_are_saving(job):
         job.status.message = "Waiting for the ranks to save and stop."
+        return
+    # A spare must not take the place of a member that is only reconnecting, nor hide the loss of its node.
+    members = (each.serial for each in job.members if each.serial in gang.pods)
+    if any(liveness.may_prove_lost(job, serial, within=_VERDICT_SECONDS) for serial in members):
+        job.status.message = "Waiting to learn whether a silent node is lost."
         return
     ranks = placement.arrange(job, ready)
     if problem := storage.missing(job, ranks):
