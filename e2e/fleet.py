@@ -15,7 +15,7 @@ from e2e.cluster.release import CHART
 from e2e.jobs import manifest
 from relight import wire
 from relight.api.base import format_time
-from relight.controller import channel, identity
+from relight.controller import channel
 
 NAMESPACE = "relight-system"
 
@@ -34,7 +34,7 @@ class Launcher:
             authority, ssl.create_default_context(cadata=authority)
         )
         reader, self.writer = await asyncio.open_connection(
-            "127.0.0.1", channel.PORT, ssl=context, server_hostname=identity.SERVER_NAME
+            "127.0.0.1", channel.PORT, ssl=context, server_hostname=wire.SERVER_NAME
         )
         metadata = self.pod["metadata"]
         job = metadata["ownerReferences"][0]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 VERSION = 1
+SERVER_NAME = "relight-operator"  # in the operator's certificate
 HEARTBEAT_SECONDS = 1.0
 KEEPALIVE_SECONDS = 2.0
 MAX_MESSAGE_BYTES = 1 << 20

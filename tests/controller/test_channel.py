@@ -39,7 +39,7 @@ def say(*messages):
         async with await channel.open("127.0.0.1", 0) as server:
             trust = ssl.create_default_context(cadata=IDENTITY.certificate.decode())
             _, writer = await asyncio.open_connection(
-                *server.sockets[0].getsockname(), ssl=trust, server_hostname=identity.SERVER_NAME
+                *server.sockets[0].getsockname(), ssl=trust, server_hostname=wire.SERVER_NAME
             )
             writer.write(b"".join(messages))
             writer.close()

@@ -13,9 +13,9 @@ import tempfile
 from dataclasses import dataclass
 
 from relight.controller.kube import ApiError, Kube
+from relight.wire import SERVER_NAME
 
 SECRET = "relight-identity"
-SERVER_NAME = "relight-operator"
 
 
 @dataclass(frozen=True)

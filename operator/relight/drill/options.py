@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, get_args
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from relight.drill.errors import DrillError, read_text, reading
+from relight.drill.errors import DrillError
 from relight.planning.units import DAY, parse_duration
+from relight.userfiles import read_text, reading
 
 Fault = Literal["none", "kill", "exception", "hang", "stop", "transient", "pod-delete", "xid", "ecc", "link-down"]
 FAULTS: tuple[Fault, ...] = get_args(Fault)
@@ -117,9 +118,9 @@ def check(options: Options) -> None:
 
 def from_file(path: Path) -> dict[str, Any]:
     """Keys are the flags' names in any spelling. Paths count from the file's folder."""
-    with reading(path):
+    with reading(path, DrillError):
         # As nodes, since loading would turn `no` and `010` into other things and hide a key that is there twice.
-        nodes = yaml.compose_all(read_text(path).replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
+        nodes = yaml.compose_all(read_text(path, mebibytes=1).replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)
         documents = [each for each in nodes if not _is_null(each)]
         if len(documents) != 1 or not isinstance(documents[0], yaml.MappingNode):
             raise DrillError("expected options with their values, such as `fault: [kill, hang]`")

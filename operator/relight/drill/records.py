@@ -10,10 +10,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from relight.drill.errors import DrillError, reading
+from relight.drill.errors import DrillError
 from relight.drill.log import Event
 from relight.drill.matrix import Combination
 from relight.drill.options import Fault, Options
+from relight.userfiles import reading
 
 MANIFEST, SUMMARY, REPORT, RUNS, CLEAN = "manifest.json", "summary.csv", "report.html", "runs", "clean"
 
@@ -86,7 +87,7 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with reading(self.path):
+        with reading(self.path, DrillError):
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -124,7 +125,7 @@ class Folder:
     def write(self, name: str, text: str) -> None:
         """Whole or not at all."""
         path = self.path / name
-        with reading(path):
+        with reading(path, DrillError):
             path.parent.mkdir(exist_ok=True)
             unfinished = path.with_name(f".{path.name}.new")
             unfinished.write_text(text, encoding="utf-8", newline="")
@@ -132,5 +133,5 @@ class Folder:
 
 
 def _read(kind: type[Kind], path: Path) -> Kind:
-    with reading(path):
+    with reading(path, DrillError):
         return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))

@@ -13,7 +13,6 @@ from relight import wire
 from relight.launcher.channel import Channel
 from relight.launcher.settings import Settings
 
-SERVER_NAME = "relight-operator"
 _SILENCE_SECONDS = 2.5 * wire.KEEPALIVE_SECONDS
 _CONNECT_SECONDS = 3.0
 # While a leader answers on time. A thousand launchers at the quick pace would keep a standby busy with handshakes.
@@ -80,7 +79,7 @@ class Dialler:
             token=settings.token(),
         )
         opening = asyncio.open_connection(
-            address, self._port, ssl=context, server_hostname=SERVER_NAME, limit=wire.MAX_MESSAGE_BYTES
+            address, self._port, ssl=context, server_hostname=wire.SERVER_NAME, limit=wire.MAX_MESSAGE_BYTES
         )
         reader, writer = await asyncio.wait_for(opening, _CONNECT_SECONDS)
         with contextlib.closing(writer):

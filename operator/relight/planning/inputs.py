@@ -2,20 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-from pydantic import ValidationError
 
 from relight.planning import history, outages, times
 from relight.planning.sources import Kind, Rates, Source
 from relight.planning.table import read_table
 from relight.planning.units import DAY, PlanError, parse_duration, show_duration
+from relight.userfiles import read_text, reading
 
-MAX_BYTES = 64 << 20
+MAX_MEBIBYTES = 64
 DEFAULT_REPAIR = DAY
 _THOUSAND_NODE_DAYS = 1000 * DAY
 
@@ -48,8 +46,8 @@ def from_file(
     unit: float | None = None,
     day_first: bool | None = None,
 ) -> Faults:
-    with _reading(path):
-        text = _text(path)
+    with reading(path, PlanError):
+        text = read_text(path, mebibytes=MAX_MEBIBYTES)
         document = _document(text)
         if isinstance(document, dict):
             if "items" not in document and "spec" not in document:
@@ -83,17 +81,17 @@ def read_recovery(text: str) -> tuple[float, list[str]]:
     if (seconds := parse_duration(text)) is not None:
         return seconds, []
     path = Path(text)
-    with _reading(path):
+    with reading(path, PlanError):
         if not path.exists():
             raise PlanError("--recovery must be a duration such as 30s, or the folder that a drill wrote")
         summary = path / "summary.csv" if path.is_dir() else path
     if (manifest := summary.with_name("manifest.json")).exists():
-        with _reading(manifest):
-            content = json.loads(_text(manifest))
+        with reading(manifest, PlanError):
+            content = json.loads(read_text(manifest, mebibytes=MAX_MEBIBYTES))
             if not isinstance(content, dict) or content.get("version") != 1:
                 raise PlanError("this relight reads only drills of version 1")
-    with _reading(summary):
-        return _slowest_recovery(_text(summary))
+    with reading(summary, PlanError):
+        return _slowest_recovery(read_text(summary, mebibytes=MAX_MEBIBYTES))
 
 
 def _slowest_recovery(summary: str) -> tuple[float, list[str]]:
@@ -123,26 +121,3 @@ def _document(text: str) -> object:
     if re.search(r"""^["']?apiVersion["']?:""", text, re.MULTILINE):
         return yaml.safe_load(text)
     return None
-
-
-def _text(path: Path) -> str:
-    with path.open(encoding="utf-8-sig") as file:
-        text = file.read(MAX_BYTES + 1)
-    if len(text) > MAX_BYTES:
-        raise PlanError(f"larger than {MAX_BYTES >> 20} MiB")
-    return text
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise PlanError(f"{path}: not UTF-8 text; save it as UTF-8, or from a spreadsheet as CSV UTF-8") from None
-    except OSError as error:
-        raise PlanError(f"{path}: {error.strerror}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise PlanError(f"{path}: at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (PlanError, ValueError, yaml.YAMLError, RecursionError) as error:
-        raise PlanError(f"{path}: {error}") from None

@@ -1,5 +1,7 @@
 """The causes that the policy finds by itself. The fault-mode library has the others."""
 
+from relight.api import record
+
 EVICTION = "eviction"
 PREEMPTION = "preemption"
 NODE_SHUTDOWN = "node-shutdown"
@@ -12,7 +14,7 @@ STALL = "stall"
 STRAGGLER = "straggler"
 NON_FINITE_LOSS = "non-finite-loss"
 # The node policy's.
-MANUAL = "manual"
+MANUAL = record.MANUAL
 NODE_CONDITION = "node-condition"
 PROBE_FAILED = "probe-failed"
 

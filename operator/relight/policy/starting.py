@@ -9,7 +9,6 @@ _GROW_SECONDS = 15.0
 _LONGEST_GROW_SECONDS = 1800.0
 _VERDICT_SECONDS = 8.0
 _CONNECT_SECONDS = 20.0
-_FRESH_SAVE_SECONDS = 3.0
 
 
 def ready_pods(job: Pass) -> list[int]:
@@ -160,9 +159,7 @@ def try_grow(job: Pass) -> None:
     since = max((job.snapshot.pods[serial].running_since or job.now for serial in extra), default=job.now)
     if job.now < max(since, gang.started_at or 0) + hold:
         return
-    # A script without the library loses what it has not saved, so it moves just after a save.
-    saved_at = status.checkpoint.saved_at if status.checkpoint else None
-    if not gang.library and saved_at is not None and job.now - saved_at > _FRESH_SAVE_SECONDS:
+    if storage.saved_at(job) is not None and not storage.can_stop_for_free(job):
         return
     job.event("Growing", f"There is room again; growing to {min(len(gang.ranks) + len(extra), job.spec.nodes)} pods.")
     recovery.stop(job, planned=True)

@@ -6,6 +6,7 @@ from relight.policy.decision import Pass
 
 MOST_HOLDERS = 256  # keeps the status small; larger jobs are warned and not held
 CONDITION = "Resumable"
+_FRESH_SAVE_SECONDS = 3.0
 
 
 def observe(job: Pass) -> None:
@@ -29,6 +30,16 @@ def observe(job: Pass) -> None:
         known.holders = [
             Holder(rank=member.rank, node=member.node) for member, _, each in seen if each.newest and member.node
         ]
+
+
+def saved_at(job: Pass) -> float | None:
+    return job.status.checkpoint.saved_at if job.status.checkpoint else None
+
+
+def can_stop_for_free(job: Pass) -> bool:
+    """A script without the library loses what it has not saved, so it moves just after a save."""
+    at = saved_at(job)
+    return job.gang.library or (at is not None and job.now - at <= _FRESH_SAVE_SECONDS)
 
 
 def missing(job: Pass, ranks: list[int]) -> str:

@@ -14,11 +14,12 @@ from relight.cli.cluster import Object
 from relight.drill import payload
 from relight.drill.cluster import isolation
 from relight.drill.cluster.api import LABEL
-from relight.drill.errors import DrillError, read_text, reading
+from relight.drill.errors import DrillError
 from relight.drill.matrix import Combination
 from relight.drill.options import MAX_RANKS, Options
 from relight.launcher.command import parse_torchrun
 from relight.rank import drill
+from relight.userfiles import read_text, reading
 
 HOME = "/relight-drill"
 _ORDERS = "/var/run/relight-drill"
@@ -57,7 +58,7 @@ class Plan:
 def load(options: Options) -> Job:
     if options.manifest is None:
         return Job()
-    with reading(options.manifest):
+    with reading(options.manifest, DrillError):
         try:
             return _of_manifest(_training_job(options.manifest), options)
         except (LookupError, TypeError, AttributeError) as error:
@@ -65,7 +66,7 @@ def load(options: Options) -> Job:
 
 
 def _training_job(path: Path) -> Object:
-    documents = [each for each in yaml.safe_load_all(read_text(path)) if isinstance(each, dict)]
+    documents = [each for each in yaml.safe_load_all(read_text(path, mebibytes=1)) if isinstance(each, dict)]
     objects = [item for each in documents for item in each.get("items", [each])]
     jobs = [each for each in objects if each.get("kind") == names.KIND]
     if len(jobs) != 1:

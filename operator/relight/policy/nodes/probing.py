@@ -4,13 +4,13 @@ from collections.abc import Mapping, Set
 
 from relight.api.record import MANUAL, Outcome, Probe, ProbeResult, Record, Suspicion
 from relight.api.settings import Quarantine
+from relight.policy.causes import PROBE_FAILED
 from relight.policy.nodes import cases
 from relight.policy.nodes.assessment import Assessment, Complaint, Notice
 from relight.policy.nodes.fleet import Fleet
 from relight.policy.nodes.verdict import judge, pod_name
 from relight.policy.nodes.view import THIRD_PARTIES, NodeView
 
-PROBE_FAILED = "probe-failed"
 NO_IMAGE = "The probe could not run: there is no job whose image it could use, and no quarantine.probeImage."
 MAX_PROBES = 4
 MAX_SUSPECTS_OF_A_JOB = 8

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from relight.faults import Library
+from relight.policy import causes
 from relight.policy.health import NodeFault
 from relight.policy.nodes.assessment import RECENT_SECONDS, Assessment, Complaint, Timeline
 from relight.policy.nodes.view import NodeView, Sighting
 
-DETECTED = "node-condition"
 TOGETHER_SECONDS = 30.0
 # One fault prints many lines, so a repeat is one that comes after a pause.
 REPEAT_SECONDS, REPEAT_WITHIN_SECONDS = 30.0, 86400.0
@@ -37,7 +37,7 @@ class SignalJudge:
     def assess(self, view: NodeView, found: Assessment) -> None:
         for sighting in view.sightings:
             if sighting.origin == "detector":
-                self._accuse(view, sighting, found, cause=DETECTED, advice="")
+                self._accuse(view, sighting, found, cause=causes.NODE_CONDITION, advice="")
             elif sighting.mode not in LINK_STATES or sighting.origin != "agent":
                 self._classify(view, sighting, found)
 

@@ -3,7 +3,7 @@
 import statistics
 
 from relight.api.status import Straggler
-from relight.policy import causes, liveness, starting
+from relight.policy import causes, liveness, starting, storage
 from relight.policy.decision import Fault, Member, Pass
 from relight.policy.watch import gauges
 from relight.policy.watch.state import Lag, Watch
@@ -14,7 +14,6 @@ _OF_A_STEP = 0.08  # what it must cost, or a rank that prints a line would be a 
 _LEAST_SECONDS = 0.003
 _MOVE_SECONDS = 60.0
 _AGAIN_SECONDS = 3600.0
-_FRESH_SAVE_SECONDS = 3.0
 
 
 def judge(job: Pass, watch: Watch) -> Fault | None:
@@ -82,15 +81,12 @@ def _is_named(job: Pass) -> bool:
 
 
 def _should_move(job: Pass, lag: Lag, member: Member) -> bool:
-    status = job.status
     if job.now < lag.since + _MOVE_SECONDS or not all(liveness.is_heard(job, each.serial) for each in job.members):
         return False
-    moves = [each for each in status.incidents if each.cause == causes.STRAGGLER]
+    moves = [each for each in job.status.incidents if each.cause == causes.STRAGGLER]
     if any(each.rank == lag.rank and job.now < each.started_at + _AGAIN_SECONDS for each in moves):
         return False  # the slowness came along with the rank, so it lies in its work
-    # A script without the library loses what it has not saved, so it moves just after a save.
-    saved_at = status.checkpoint.saved_at if status.checkpoint else None
-    if not job.gang.library and (saved_at is None or job.now - saved_at > _FRESH_SAVE_SECONDS):
+    if not storage.can_stop_for_free(job):
         return False
     shunned = {member.node, *(each.node for each in moves), *(each.node for each in job.gang.avoid)}
     return bool(_spare_nodes(job) - shunned)
