@@ -67,6 +67,7 @@ def train(*, library, steps, seconds, fault=None, at=()):
         if at and not library and dist.get_rank() == 0 and index % 4 == 0:
             torch.save((index + 1, model.state_dict()), saved.with_suffix(".tmp"))
             saved.with_suffix(".tmp").replace(saved)
+    del ddp  # torch can deadlock when DDP outlives its Gloo group
     dist.destroy_process_group()
 
 

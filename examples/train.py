@@ -139,6 +139,7 @@ def main():
     if dist.get_rank() == 0:
         log(f"sample={sample(model, options.context, device)!a}")
     dist.barrier()
+    del ddp  # torch can deadlock when DDP outlives its Gloo group
     dist.destroy_process_group()
 
 

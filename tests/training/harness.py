@@ -121,4 +121,6 @@ def clean(size=4, **settings):
 @functools.cache
 def _clean(size, settings):
     with tempfile.TemporaryDirectory() as folder:
-        return bare(Path(folder), size, **json.loads(settings)).digests
+        outcome = bare(Path(folder), size, **json.loads(settings))
+        assert set(outcome.codes) == {0}, outcome.log
+        return outcome.digests

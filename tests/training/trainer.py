@@ -272,6 +272,7 @@ def train(given):
     everything = digest(net, getattr(body, "optim", body), head, scheduler, scaler)
     state = digest(net, head)
     faults.log("end", digest=f"{everything} {torch.rand(1).item()} {random.random()}", state=state)
+    model = forward = None  # torch can deadlock when DDP outlives its Gloo group
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -42,6 +42,7 @@ def main() -> None:
     model = torch.nn.parallel.DistributedDataParallel(network)
     say("start", software=f"torch {torch.__version__} on {torch.cuda.get_device_name() if on_gpu else 'CPU'}")
     (train_with_library if options.library else train_plainly)(model, optimizer, options)
+    del model  # torch can deadlock when DDP outlives its Gloo group
     dist.destroy_process_group()
 
 
