@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +36,22 @@ def header_of(path: Path) -> bytes:
         return stream.read(int.from_bytes(stream.read(8), "little"))
 
 
-def tensors_of(path: Path) -> Iterator[torch.Tensor]:
-    """Views of the file, in the order of its pieces."""
+def tensors_of(path: Path, *, into: Callable[[Piece], torch.Tensor | None] = lambda _: None) -> Iterator[torch.Tensor]:
+    """Views of the file, in the order of its pieces. A piece that `into` has a place for is read there instead.
+
+    To map and unmap its pages would cost twice as much as the copy.
+    """
     header = header_of(path)
     with path.open("rb") as stream:
         data = torch.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    at = 8 + len(header)
-    for piece in parse(header)[1]:
-        dtype = codec.dtype_of(piece.dtype)
-        at += -at % _ALIGN
-        size = torch.Size(piece.shape).numel() * dtype.itemsize
-        yield data[at : at + size].view(dtype).reshape(piece.shape)
-        at += size
+        at = 8 + len(header)
+        for piece in parse(header)[1]:
+            dtype = codec.dtype_of(piece.dtype)
+            at += -at % _ALIGN
+            size = torch.Size(piece.shape).numel() * dtype.itemsize
+            view, target = data[at : at + size].view(dtype).reshape(piece.shape), into(piece)
+            if target is not None and size:
+                stream.seek(at)
+                stream.readinto(codec.memory_of(target))
+            yield view if target is None else target
+            at += size

@@ -22,30 +22,29 @@ def restore(team: Team, objects: Objects, handoff: Handoff, paths: dict[Item, Pa
         # At another size each rank picks its part out of every shard.
         ranks = everyone if item.rank == EVERYONE or handoff.world != team.size else [item.rank]
         wanted += [(item, holders, rank) for rank in ranks]
-    moves = [(item, sender(holders, rank, team.nodes), rank) for item, holders, rank in wanted]
-    group = team.group("restore") if any(source != target for _, source, target in moves) else None
-    # Sending comes first: a rank that waits for data should not also wait for its sender's own reading.
-    moves.sort(key=lambda move: move[1] == move[2])
+    routes: dict[tuple[Item, int], list[int]] = {}
+    for item, holders, rank in wanted:
+        routes.setdefault((item, sender(holders, rank, team.nodes)), []).append(rank)
+    # Sending comes first: a rank that waits for data should not also wait for its sender's other reading.
+    moves = sorted(routes.items(), key=lambda move: move[1] == [move[0][1]])
+    group = team.group("restore") if any(targets != [source] for (_, source), targets in moves) else None
 
     filler, mark = _Filler(objects), b""
-    for item, source, target in moves:
-        if team.rank not in (source, target):
-            continue
-        is_mark = item.kind in ("mark", "guess")
-        if team.rank != source:
-            data = transfer.receive_bytes(group, source)
-        else:
+    for (item, source), targets in moves:
+        is_mark, for_me = item.kind in ("mark", "guess"), team.rank in targets
+        if team.rank == source:
+            others = [rank for rank in targets if rank != source]
             data = paths[item].read_bytes() if is_mark else bundle.header_of(paths[item])
-        if team.rank != target:
-            transfer.send_bytes(group, data, target)
+            for rank in others:
+                transfer.send_bytes(group, data, rank)
             if not is_mark:
-                _send(group, bundle.tensors_of(paths[item]), target)
-        elif is_mark:
+                _send(group, filler.read(data, paths[item]) if for_me else bundle.tensors_of(paths[item]), others)
+        elif for_me:
+            data = transfer.receive_bytes(group, source)
+            if not is_mark:
+                filler.receive(data, group, source)
+        if is_mark and for_me:
             mark = data
-        elif team.rank == source:
-            filler.read(data, bundle.tensors_of(paths[item]))
-        else:
-            filler.receive(data, group, source)
     objects.load(filler.tree)
     objects.private |= handoff.bundles[0][0].kind == "private"
     if group:  # closing it under a peer that still receives would fail that peer
@@ -53,10 +52,15 @@ def restore(team: Team, objects: Objects, handoff: Handoff, paths: dict[Item, Pa
     return Mark.unpack(mark)
 
 
-def _send(group: Any, tensors: Iterator[torch.Tensor], target: int) -> None:
+def _send(group: Any, tensors: Iterator[torch.Tensor], targets: list[int]) -> None:
+    """The next tensor is read while the last is on its way."""
+    under_way: list[Any] = []
     for tensor in tensors:
-        if tensor.numel():
-            group.send([codec.as_bytes(tensor)], target, 0).wait()
+        for work in under_way:
+            work.wait()
+        under_way = [group.send([codec.as_bytes(tensor)], rank, 0) for rank in targets if tensor.numel()]
+    for work in under_way:
+        work.wait()
 
 
 class _Filler:
@@ -74,16 +78,25 @@ class _Filler:
             self._targets = {key: (pieces.local_of(each), pieces.piece_of(key, each)) for key, each in flat.items()}
         return found
 
-    def read(self, header: bytes, tensors: Iterator[torch.Tensor]) -> None:
-        for piece, tensor in zip(self._open(header), tensors, strict=True):
-            pieces.copy_overlap(tensor, piece, *self._targets[piece.key])
+    def _direct(self, piece: pieces.Piece) -> torch.Tensor | None:
+        """The target, if the piece's bytes can go straight into it."""
+        target, place = self._targets[piece.key]
+        fits = place == piece and target.is_cpu and target.is_contiguous()
+        return target if fits else None
+
+    def read(self, header: bytes, path: Path) -> Iterator[torch.Tensor]:
+        """Yields each piece once it is in place."""
+        for piece, tensor in zip(self._open(header), bundle.tensors_of(path, into=self._direct), strict=True):
+            if self._direct(piece) is None:
+                pieces.copy_overlap(tensor, piece, *self._targets[piece.key])
+            yield tensor
 
     def receive(self, header: bytes, group: Any, source: int) -> None:
         for piece in self._open(header):
-            target, place = self._targets[piece.key]
-            direct = place == piece and target.is_cpu and target.is_contiguous()
-            tensor = target if direct else torch.empty(piece.shape, dtype=codec.dtype_of(piece.dtype), device="cpu")
+            tensor = direct = self._direct(piece)
+            if tensor is None:
+                tensor = torch.empty(piece.shape, dtype=codec.dtype_of(piece.dtype), device="cpu")
             if tensor.numel():
                 group.recv([codec.as_bytes(tensor)], source, 0).wait()
-            if not direct:
-                pieces.copy_overlap(tensor, piece, target, place)
+            if direct is None:
+                pieces.copy_overlap(tensor, piece, *self._targets[piece.key])
