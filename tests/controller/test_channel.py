@@ -5,6 +5,7 @@ import contextlib
 import json
 import ssl
 import time
+import tracemalloc
 
 import pytest
 
@@ -78,3 +79,32 @@ def test_a_report_is_put_on_our_clock_and_fields_from_the_future_are_ignored():
 )
 def test_what_breaks_the_protocol_is_refused(messages):
     assert say(*messages) == ([], 1)
+
+
+def test_a_connection_holds_little_memory():
+    async def connect(count):
+        served = asyncio.Semaphore(0)
+
+        async def serve(_, line):
+            served.release()
+            await line.listen(lambda: None)
+
+        trust, writers = ssl.create_default_context(cadata=IDENTITY.certificate.decode()), []
+        async with await Channel(IDENTITY, serve).open("127.0.0.1", 0) as server:
+            address, before = server.sockets[0].getsockname(), tracemalloc.get_traced_memory()[0]
+            for _ in range(count):
+                writers.append(
+                    (await asyncio.open_connection(*address, ssl=trust, server_hostname=wire.SERVER_NAME))[1]
+                )
+                writers[-1].write(hello())
+                await served.acquire()
+            held = tracemalloc.get_traced_memory()[0] - before
+            for writer in writers:
+                writer.transport.abort()
+        return held / count
+
+    tracemalloc.start()
+    try:
+        assert asyncio.run(connect(20)) < 100_000  # both of its ends
+    finally:
+        tracemalloc.stop()

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+from asyncio import sslproto
 from collections.abc import Awaitable, Callable
 
 from pydantic import TypeAdapter
@@ -16,6 +17,7 @@ _HELLO = TypeAdapter(wire.Hello)
 _HELLO_SECONDS = 10.0
 _MAX_HELLO_BYTES = 2048
 _MAX_STRANGERS = 4096  # connections that have not said hello; all launchers dial at once when a leader changes
+_TLS_BUFFER_BYTES = 16 << 10  # one record; asyncio's 256 KB for each connection are 320 MB at 1,250 launchers
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class Channel:
         self.refused = 0
 
     async def open(self, host: str | None = None, port: int = PORT) -> asyncio.Server:
+        sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
         return await asyncio.start_server(
             self._accept,
             host,
