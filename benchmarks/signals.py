@@ -103,9 +103,10 @@ def measure_explain(folder, *, megabytes):
         seconds, resident, output = timed(sys.executable, "-m", "relight", "explain", "--json", path)
         assert json.loads(output)["findings"][0]["code"] == 79
         grep, *_ = timed("grep", "-ciE", "xid|error|traceback", path)
+        target = "an end" if name == "one line" else "50 MB/s"
         print(
             f"explain, {name}, {size:.0f} MB: {size / seconds:.0f} MB/s in at most {resident:.0f} MB"
-            f" (target: 50 MB/s in under 150 MB; grep for three words: {size / grep:.0f} MB/s)"
+            f" (target: {target} in under 150 MB; grep for three words: {size / grep:.0f} MB/s)"
         )
 
 

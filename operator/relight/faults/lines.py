@@ -19,7 +19,6 @@ _EXCERPT = 1024
 # The first finds a traceback's frames.
 _NEEDLES = (b'file "', *(word.encode() for word in KEYWORDS))
 _REPEATS = 32
-_LINE_ENDS = bytes.maketrans(b"\r", b"\n")
 _XID_KEY = re.compile(rb"Xid \([^)\n]{0,40}\): \d+,")
 
 
@@ -29,7 +28,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         for start in range(0, len(chunk), _BLOCK):
             # A log that was open at a power loss holds runs of NUL.
-            pending += chunk[start : start + _BLOCK].translate(_LINE_ENDS).replace(b"\0", b"")
+            pending += chunk[start : start + _BLOCK].replace(b"\r", b"\n").replace(b"\0", b"")
             if len(pending) < _BLOCK:
                 continue
             end = pending.rfind(b"\n") + 1
