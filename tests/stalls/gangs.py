@@ -1,6 +1,7 @@
 """Runs the test script under real launchers and the real policy, and keeps what each pass decided."""
 
 import asyncio
+import contextlib
 import http.server
 import sys
 import threading
@@ -69,9 +70,10 @@ def serve_slowly(seconds):
         def do_GET(self):
             self.send_response(200)
             self.end_headers()
-            for _ in range(round(seconds * 5)):
-                self.wfile.write(bytes(50))
-                time.sleep(0.2)
+            with contextlib.suppress(ConnectionError):  # a restart ends the download
+                for _ in range(round(seconds * 5)):
+                    self.wfile.write(bytes(50))
+                    time.sleep(0.2)
 
         def log_message(self, *_):
             pass
