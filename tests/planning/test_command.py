@@ -37,8 +37,17 @@ def test_json_answers_both_questions_and_says_what_it_is():
     assert "projection" in result["projection"] and "4.2 per 1,000 node-days" in result["projection"]
 
 
+def test_a_target_alone_is_projected_with_the_spares_that_it_needs():
+    result = json.loads(run(f"{SMALL} --target 98% --json").stdout)
+    assert result["inputs"]["spares"] == result["spares_needed"] == 2
+    assert result["availability"] >= 0.98
+    assert json.loads(run(f"{SMALL} --target 98% --spares 0 --json").stdout)["availability"] < 0.98
+
+
 def test_an_unreachable_target_is_said_to_be_so():
-    assert "No number of spares gives 100% availability" in run(f"{SMALL} --target 100%").stdout
+    said = run(f"{SMALL} --target 100%").stdout
+    assert "No number of spares gives 100% availability" in said
+    assert "Waiting for a node" not in said
 
 
 @pytest.mark.parametrize(

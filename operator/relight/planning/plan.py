@@ -90,9 +90,18 @@ class Plan:
 
 
 def make_plan(
-    faults: Faults, scenario: Scenario, *, spares: int, interval: float | None, pause: float, target: float | None
+    faults: Faults,
+    scenario: Scenario,
+    *,
+    spares: int | None,
+    interval: float | None,
+    pause: float,
+    target: float | None,
 ) -> Plan:
     projection, notes = Projection(faults.source, scenario), list(faults.notes)
+    advice = projection.spares_for(target) if target else None
+    if spares is None:
+        spares = 0 if advice is None else projection.ample_spares() if advice.needed is None else advice.needed
     by_interval = projection.goodput_by_interval(spares, pause) if pause else {}
     interval = interval or _best(by_interval)
     checkpoints = Checkpoints(interval, pause) if interval else None
@@ -112,7 +121,7 @@ def make_plan(
         checkpoints=checkpoints,
         outcome=projection.outcome(spares, checkpoints),
         target=target,
-        advice=projection.spares_for(target) if target else None,
+        advice=advice,
         by_interval=by_interval,
         notes=notes,
     )

@@ -62,7 +62,9 @@ def plan(
             metavar="[TRACE]", help="A CSV of node, start and end; InfiniteHBD events; or TrainingJobs from kubectl."
         ),
     ] = None,
-    spares: Annotated[int, typer.Option(min=0, max=100_000, help="Extra nodes. They fail too.")] = 0,
+    spares: Annotated[
+        int | None, typer.Option(min=0, max=100_000, help="Extra nodes, which fail too. Default: what --target needs.")
+    ] = None,
     min_nodes: Annotated[int | None, typer.Option(min=1, help="Shrink to this size rather than wait.")] = None,
     recovery: Annotated[
         str | None, typer.Option(metavar="TIME|DIR", help="The time from a fault to training, or a drill's results.")
