@@ -16,6 +16,7 @@ parser.add_argument("--steps", type=int, default=10**9)
 parser.add_argument("--pause", type=float, default=0.1)
 parser.add_argument("--checkpoint-every", type=int, default=20)
 parser.add_argument("--digest-every", type=int, default=10)
+parser.add_argument("--nan-at", type=int, help="the step whose loss ruins the weights, in the first start")
 options = parser.parse_args()
 
 dist.init_process_group("gloo")
@@ -25,6 +26,8 @@ model = torch.nn.parallel.DistributedDataParallel(layers)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 run = relight.Run(model=model, optimizer=optimizer, checkpoint_every=options.checkpoint_every)
 print(f"start rank={run.rank} size={run.world_size} pid={os.getpid()} from={run.completed}", flush=True)
+
+nan_at = options.nan_at if run.completed == 0 else None
 
 # The tests' way to make this rank raise (SIGHUP) or hang (SIGWINCH) inside a step.
 requests = []
@@ -40,6 +43,8 @@ for step in run.steps(options.steps):
         inputs = torch.randn(4, 8, generator=torch.Generator().manual_seed(step.index * 100 + run.rank))
         optimizer.zero_grad()
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
+        if step.index == nan_at:
+            loss = loss * float("nan")
         time.sleep(options.pause)
         loss.backward()
         optimizer.step()
