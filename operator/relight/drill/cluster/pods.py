@@ -11,14 +11,13 @@ from relight.drill import payload
 from relight.drill.cluster import scratch, template
 from relight.drill.cluster.api import Api
 from relight.drill.cluster.holding import Holding
-from relight.drill.errors import RunError
+from relight.drill.cluster.starts import Starts
 from relight.drill.matrix import Combination
 from relight.drill.options import Options
 from relight.drill.session import Session
 from relight.rank.drill import MARKER
 
 _LOOK_SECONDS = 0.5
-_HOPELESS = {"ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"}
 
 
 class InPods(Session):
@@ -42,6 +41,7 @@ class InPods(Session):
         self._lines_read: dict[str, set[int]] = {}
         self._refusal: ClusterError | None = None
         self._look_at = 0.0
+        self._starts = Starts()
 
     def start(self) -> None:
         self._metadata = self._holding.create(payload.files(self.combination))
@@ -60,10 +60,8 @@ class InPods(Session):
         self._pods = self._api.pods(self._name)
         self._holding.renew({node for each in self._pods if (node := each["spec"].get("nodeName"))})
         for pod in self._pods:
-            name, status = pod["metadata"]["name"], pod["status"]
-            for each in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
-                if (waiting := each["state"].get("waiting", {})).get("reason") in _HOPELESS:
-                    raise RunError(f"pod {name} cannot start: {waiting['reason']}: {waiting.get('message', '')}")
+            self._starts.check(pod, time.monotonic())
+            name = pod["metadata"]["name"]
             state, follower = self.state_of(pod), self._followers.get(name)
             if ("running" in state and not (follower and follower.is_alive())) or (
                 "terminated" in state and not follower
