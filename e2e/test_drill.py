@@ -61,13 +61,14 @@ def assert_restored(cluster, namespace):
         assert not cluster.list(kind, namespace, labels=LABEL)
 
 
-def test_a_copy_of_a_users_job_leaves_the_originals_checkpoints_alone(cluster, namespace, drill, tmp_path):
+@pytest.mark.parametrize("pod", [{}, {"hostNetwork": True}], ids=["pod-network", "host-network"])
+def test_a_copy_of_a_users_job_leaves_the_originals_checkpoints_alone(cluster, namespace, drill, tmp_path, pod):
     # The script would fail on this file if it saw it, and replace it at its fifth step.
     (original := cluster.shared_dir / "job").mkdir()
     (original / "last.pt").write_text("the original's")
     scripts = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "job"}}
     cluster.apply(scripts | {"data": {"train.py": TRAINER.read_text()}}, namespace=namespace)
-    (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest()))
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(manifest(pod=pod)))
 
     finish(drill("--manifest", tmp_path / "job.yaml", "--fault=kill", "--baseline", "--out", tmp_path / "out"), 0)
 

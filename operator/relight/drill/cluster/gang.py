@@ -69,6 +69,8 @@ class Recreated(InPods):
             pod |= {"restartPolicy": "Never", "hostname": name, "subdomain": self._name}
             if pod.get("hostNetwork"):
                 pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+                address = {"name": "RELIGHT_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+                trainer_of(pod)["env"].append(address)
             self._start_ranks(pod, rank)
             _add_shared_memory(pod)
             _place(pod, self._name, avoid)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from relight.drill.matrix import Combination
 from relight.drill.options import Options
+from relight.launcher import network
 from relight.rank import drill
 
 WORKLOAD = "relight_drill_workload.py"
@@ -17,7 +18,7 @@ def files(combination: Combination) -> dict[str, str]:
     paths = {WORKLOAD: here / "workload.py"}
     if combination.baseline:
         paths |= {STARTER: here / "starter.py", "sitecustomize.py": here / "site_hook.py"}
-        paths["relight_drill.py"] = Path(drill.__file__)
+        paths |= {"relight_drill.py": Path(drill.__file__), "relight_drill_network.py": Path(network.__file__)}
     return {name: path.read_text() for name, path in paths.items()}
 
 

@@ -3,14 +3,24 @@
 A script that is PID 1 itself ignores SIGTERM, and would make the baseline wait out its grace period.
 """
 
+import importlib
 import os
 import signal
 import subprocess
 import sys
 
 
+def name_gloo_interface(address: str) -> None:
+    """As the launcher does: on the host's network, the host name often resolves to loopback or to nothing."""
+    network = importlib.import_module("relight_drill_network")
+    if name := network.gloo_interface(address, network.own_addresses(), network.interfaces()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+    if address := os.environ.get("RELIGHT_POD_IP"):
+        name_gloo_interface(address)
     processes, command = int(sys.argv[1]), sys.argv[2:]
     per_node, node, nodes = (int(os.environ[name]) for name in ("NPROC_PER_NODE", "NODE_RANK", "NNODES"))
     path = os.pathsep.join(filter(None, [os.path.dirname(os.path.abspath(__file__)), os.environ.get("PYTHONPATH")]))
