@@ -134,12 +134,21 @@ def clean_digests(steps):
     return dict(re.findall(r"digest (\d+) ([0-9a-f]{16})", done.stdout))
 
 
+def show_incidents(status, shown):
+    """The new ones, and those that a late signal has amended."""
+    for each in status["incidents"]:
+        message, lost = facts = each["message"], each.get("stepsLost", 0)
+        if shown.get(each["number"]) != facts:
+            shown[each["number"]] = facts
+            print(f"{'':10}#{each['number']:<3}{message} {each.get('recoverySeconds')} s, {lost} steps lost")
+
+
 def soak(cluster, count, seed):
     chance, began = random.Random(seed), time.time()
     job = Job(cluster, NAMESPACE, manifest(nodes=RANKS, spares=1, stall={"timeout": "6s"}), RUN_TRAINER)
     run = Soak(cluster, job, chance)
     run.recover([], 0)
-    before, done, shown = run.footprint(), collections.Counter(), 0
+    before, done, shown = run.footprint(), collections.Counter(), {}
     while done.total() < count:
         generation, faults = job.status["gang"]["generation"], []
         for kind in chance.choices(list(KINDS), KINDS.values(), k=1 + (chance.random() < OVERLAP)):
@@ -150,19 +159,16 @@ def soak(cluster, count, seed):
         if faults:
             print(f"{time.time() - began:5.0f} s  {done.total():3}  {' + '.join(faults)}", flush=True)
             run.recover(faults, generation)
-            for each in job.status["incidents"]:
-                if each["number"] > shown:
-                    shown = each["number"]
-                    print(
-                        f"{'':14}{each['message']} {each.get('recoverySeconds')} s, {each.get('stepsLost')} steps lost"
-                    )
+            show_incidents(job.status, shown)
     job.wait_for_more_steps(15)
     run.recover([], 0)
 
     status, after = job.status, run.footprint()
+    show_incidents(status, shown)
     print(f"Injected {dict(done)}\nIncidents {status['totals']['faults']}")
     print(f"Steps lost: {status['totals']['stepsLost']}; availability {status['availability']:.1%}")
     print(f"Processes, descriptors and shared files in a pod: {before} at first, {after} at last")
+    assert sum(lost for _, lost in shown.values()) == status["totals"]["stepsLost"], "lost steps do not add up"
     assert all(last <= first + 6 for first, last in zip(before, after, strict=True)), "a pod leaked"
     assert len(cluster.list("configmaps", NAMESPACE, labels="relight.dev/job")) <= 10, "evidence leaked"
     last = max(map(int, run.digests))
