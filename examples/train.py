@@ -6,6 +6,7 @@ An ordinary torchrun script that knows nothing of Relight:
 """
 
 import argparse
+import io
 import os
 import sys
 import sysconfig
@@ -78,11 +79,20 @@ def save(path, state):
     partial.replace(path)
 
 
-def load(path):
+def load(path, device):
     """Only rank 0 reads and writes the file, so the nodes need no shared disk."""
-    found = [torch.load(path, map_location="cpu") if dist.get_rank() == 0 and path.exists() else None]
-    dist.broadcast_object_list(found)
-    return found[0]
+    # In tensors, since broadcast_object_list needs NumPy, which torch does not bring.
+    saved = path.read_bytes() if dist.get_rank() == 0 and path.exists() else None
+    size = torch.tensor(-1 if saved is None else len(saved), device=device)
+    dist.broadcast(size, 0)
+    if size < 0:
+        return None
+    data = bytearray(saved or int(size))
+    here = torch.frombuffer(data, dtype=torch.uint8)
+    shared = here.to(device)
+    dist.broadcast(shared, 0)
+    here.copy_(shared)
+    return torch.load(io.BytesIO(data), map_location="cpu")
 
 
 @torch.no_grad()
@@ -118,7 +128,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate)
     path = options.checkpoint_dir / "latest.pt"
     done = 0
-    if state := load(path):
+    if state := load(path, device):
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         done = state["step"]
