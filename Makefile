@@ -41,7 +41,7 @@ $(VENV): $(LOCK) pyproject.toml
 	$(PIP) --no-compile --no-deps --no-index $(TORCH) 2>/dev/null || $(PIP) --no-compile --no-deps --index-url https://download.pytorch.org/whl/cpu $(TORCH)
 	$(PIP) --no-compile --no-deps --requirement $(LOCK)
 	$(PIP) --no-compile --no-deps --editable .
-	$(BIN)/python -m compileall -qq -j0 -x '$(SELDOM_IMPORTED)' .venv/lib || true  # some files need a later Python
+	$(BIN)/python -m compileall -qq -j0 -x '$(SELDOM_IMPORTED)' .venv/lib operator || true  # some files need a later Python
 	touch $@
 
 # After a change to pyproject.toml. Keeps the pins that still fit.
