@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from relight.api.base import parse_time
+from relight.api.pods import start_troubles
 from relight.api.record import PROBE_LABEL, Probe
 from relight.api.settings import Quarantine
 from relight.controller.cache import Cache
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 FREE_SECONDS = 15.0
 SURVEY_SECONDS = 1.0
 AGAIN_SECONDS = 5.0  # before repeating a request whose effect the cache has not shown
-CANNOT_START = {"ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"}
 
 
 class Probes:
@@ -164,8 +164,6 @@ def _state(pod: Object) -> ProbePod:
         return ProbePod(address=address, ended_at=at, message=message)
     if status.get("phase") == "Failed":
         return ProbePod(trouble=status.get("message") or status.get("reason") or "its init container failed")
-    for container in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
-        waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") in CANNOT_START:
-            return ProbePod(trouble=f"{waiting['reason']}: {waiting.get('message', '')}")
+    if trouble := next(start_troubles(status), None):
+        return ProbePod(trouble=trouble)
     return ProbePod(address=address)

@@ -1,9 +1,9 @@
 """Tells a pod that will never start from one that the kubelet has yet to start."""
 
+from relight.api.pods import start_troubles
 from relight.cli.cluster import Object
 from relight.drill.errors import RunError
 
-_HOPELESS = {"ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError"}
 # Kubelets race to create a subPath on shared storage, and the loser fails until its next try.
 _SUB_PATH_SECONDS = 60
 
@@ -13,11 +13,7 @@ class Starts:
         self._failing_since: dict[str, float] = {}
 
     def check(self, pod: Object, now: float) -> None:
-        name, status = pod["metadata"]["name"], pod["status"]
-        for each in (*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])):
-            waiting = each["state"].get("waiting", {})
-            if (reason := waiting.get("reason")) not in _HOPELESS:
-                continue
-            message = waiting.get("message", "")
-            if "subPath" not in message or now - self._failing_since.setdefault(name, now) > _SUB_PATH_SECONDS:
-                raise RunError(f"pod {name} cannot start: {reason}: {message}")
+        name = pod["metadata"]["name"]
+        for trouble in start_troubles(pod["status"]):
+            if "subPath" not in trouble or now - self._failing_since.setdefault(name, now) > _SUB_PATH_SECONDS:
+                raise RunError(f"pod {name} cannot start: {trouble}")
