@@ -139,8 +139,10 @@ def test_a_script_may_choose_its_devices_and_its_own_port(warm):
         import os, socket
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["OMP_NUM_THREADS"] = "1"
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            os.environ["MASTER_PORT"] = str(free.getsockname()[1])
+        held = socket.socket()
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        os.environ["MASTER_PORT"] = str(held.getsockname()[1])
         import torch
         os.environ["PYTORCH_JIT"] = "0"  # too late in a cold start too
         torch.distributed.init_process_group("gloo", rank=0, world_size=1)

@@ -1,11 +1,11 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 
+from relight.launcher import network
 from relight.policy.nodes.verdict import ProbePod, judge
 
 
@@ -16,18 +16,18 @@ def program(tmp_path):
 
 
 def probe(program, world, *python_flags):
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        port = holder.getsockname()[1]
-    results = [program.with_name(f"result-{rank}") for rank in range(world)]
-    env = os.environ | {"RELIGHT_POD_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, *python_flags, program, str(rank), str(world), "127.0.0.1", str(port), result], env=env
-        )
-        for rank, result in enumerate(results)
-    ]
-    for each in ranks:
-        each.wait()
+    with network.bind("127.0.0.1") as held:  # or another process could get the port before rank 0 does
+        port = held.getsockname()[1]
+        results = [program.with_name(f"result-{rank}") for rank in range(world)]
+        env = os.environ | {"RELIGHT_POD_IP": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, *python_flags, program, str(rank), str(world), "127.0.0.1", str(port), result], env=env
+            )
+            for rank, result in enumerate(results)
+        ]
+        for each in ranks:
+            each.wait()
     return [ProbePod(message=each.read_text()) for each in results]
 
 

@@ -16,6 +16,7 @@ import pytest
 from relight.api.settings import Settings
 from relight.api.signals import Readings
 from relight.controller.nodes.prometheus import Prometheus
+from relight.launcher import network
 from relight.policy.nodes import scraped
 from relight.policy.nodes.decide import decide
 from relight.policy.nodes.fleet import Fleet
@@ -51,12 +52,12 @@ def server(tmp_path_factory):
     jobs = [{"job_name": name, "metrics_path": f"/{name}", "static_configs": targets} for name in ("dcgm", "node")]
     jobs[0]["relabel_configs"] = [{"target_label": "instance", "replacement": "10.42.0.7:9400"}]  # a pod's address
     (folder / "config").write_text(json.dumps({"global": {"scrape_interval": "100ms"}, "scrape_configs": jobs}))
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        address = f"127.0.0.1:{holder.getsockname()[1]}"
-    command = ["prometheus", "--config.file=config", f"--web.listen-address={address}", "--log.level=error"]
-    with subprocess.Popen(command, cwd=folder) as process:
-        yield f"http://{address}", pages
-        process.kill()
+    with network.bind("127.0.0.1") as held:  # or another process could get the port before Prometheus does
+        address = f"127.0.0.1:{held.getsockname()[1]}"
+        command = ["prometheus", "--config.file=config", f"--web.listen-address={address}", "--log.level=error"]
+        with subprocess.Popen(command, cwd=folder) as process:
+            yield f"http://{address}", pages
+            process.kill()
     exporters.shutdown()
 
 

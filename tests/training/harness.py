@@ -6,7 +6,6 @@ import functools
 import json
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from relight.launcher import network
 from relight.local import gang
 
 TRAINER = Path(__file__).with_name("trainer.py")
@@ -83,23 +83,23 @@ def _rank(function, settings, environment, log):
 def bare(folder, size=4, *, env=lambda rank: {}, function=train, **settings):
     """With no launcher, and no torchrun where `size` is None. The others are killed soon after one rank fails."""
     folder.mkdir(parents=True, exist_ok=True)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    ranks = []
-    for rank in range(size or 1):
-        group = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if size else {}
-        environment = {name: str(value) for name, value in (group | env(rank)).items()}
-        arguments = (function, settings | {"out": str(folder)}, environment, folder / "log")
-        ranks.append(_forks.Process(target=_rank, args=arguments))
-        ranks[-1].start()
-    deadline = time.monotonic() + _DEADLINE_SECONDS
-    while (alive := [each.sentinel for each in ranks if each.is_alive()]) and time.monotonic() < deadline:
-        wait(alive, 0.1)
-        if any(each.exitcode not in (None, 0, 143) for each in ranks):
-            deadline = min(deadline, time.monotonic() + settings.get("linger", 0))
-    for each in ranks:
-        each.kill()
-        each.join()
+    with network.bind("127.0.0.1") as held:  # or another process could get the port before rank 0 does
+        port = held.getsockname()[1]
+        ranks = []
+        for rank in range(size or 1):
+            group = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if size else {}
+            environment = {name: str(value) for name, value in (group | env(rank)).items()}
+            arguments = (function, settings | {"out": str(folder)}, environment, folder / "log")
+            ranks.append(_forks.Process(target=_rank, args=arguments))
+            ranks[-1].start()
+        deadline = time.monotonic() + _DEADLINE_SECONDS
+        while (alive := [each.sentinel for each in ranks if each.is_alive()]) and time.monotonic() < deadline:
+            wait(alive, 0.1)
+            if any(each.exitcode not in (None, 0, 143) for each in ranks):
+                deadline = min(deadline, time.monotonic() + settings.get("linger", 0))
+        for each in ranks:
+            each.kill()
+            each.join()
     return Outcome(folder, codes=[each.exitcode for each in ranks])
 
 
